@@ -1,0 +1,64 @@
+"""Bayesian max-margin classification of data that arrives in batches, partly labelled."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from medppl import datasets, models, plots
+    from medppl.adaptation.adapt import adapt
+    from medppl.conjugate.graph import knn_laplacian
+    from medppl.conjugate.med import prior, update
+    from medppl.estimators.classifiers import BayesianSVC, MEDClassifier, load
+    from medppl.estimators.splitter import LabelledKFold
+    from medppl.inference.sampling import get_model, sample
+    from medppl.inference.validation import validate
+    from medppl.models.parzen import parzen_distance, parzen_factor
+
+__version__ = "0.1.0"
+__all__ = [
+    "BayesianSVC",
+    "LabelledKFold",
+    "MEDClassifier",
+    "adapt",
+    "datasets",
+    "get_model",
+    "knn_laplacian",
+    "load",
+    "models",
+    "parzen_distance",
+    "parzen_factor",
+    "plots",
+    "prior",
+    "sample",
+    "update",
+    "validate",
+]
+
+# Names load on first use, so that the closed forms never pay for JAX, ArviZ or scikit-learn.
+_HOMES = {
+    "BayesianSVC": "estimators.classifiers",
+    "LabelledKFold": "estimators.splitter",
+    "MEDClassifier": "estimators.classifiers",
+    "adapt": "adaptation.adapt",
+    "get_model": "inference.sampling",
+    "knn_laplacian": "conjugate.graph",
+    "load": "estimators.classifiers",
+    "parzen_distance": "models.parzen",
+    "parzen_factor": "models.parzen",
+    "prior": "conjugate.med",
+    "sample": "inference.sampling",
+    "update": "conjugate.med",
+    "validate": "inference.validation",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(import_module(f"medppl.{_HOMES[name]}"), name)
+    if name in __all__:
+        return import_module(f"medppl.{name}")
+    raise AttributeError(f"module 'medppl' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""The closed forms, in NumPy and SciPy. Nothing here imports JAX or the NumPyro models."""

@@ -1,0 +1,138 @@
+"""A kernel model as a linear one, in a basis that grows and shrinks with the stream."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from medppl.conjugate.gaussian import Gaussian
+from medppl.conjugate.kernels import Kernel, Rows, stack
+from medppl.conjugate.linalg import add_diagonal, frozen, inverse_root, row_blocks, squared_norms
+
+# Both are shares of k(x, x). The nugget keeps the basis well conditioned in any order of arrival.
+IN_SPAN = 1e-7
+NUGGET = 1e-10
+
+
+@dataclass(frozen=True, eq=False)
+class Basis:
+    """Features φ(x) = k(x, Z) W, for landmarks Z and W = `whitener` with Wᵀ k(Z, Z) W = I.
+
+    φ(Z) is an incremental pivoted Cholesky factor of the kernel, so θ ~ N(0, I) gives the score
+    the prior covariance k wherever x is in the landmarks' span.
+    """
+
+    kernel: Kernel
+    landmarks: Rows
+    whitener: np.ndarray
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "whitener", frozen(self.whitener))
+
+    @property
+    def rank(self) -> int:
+        return len(self.whitener)
+
+    def features(self, X: Rows) -> np.ndarray:
+        """φ(x) for each row."""
+        features = np.empty((X.shape[0], self.rank))
+        for block in row_blocks(X.shape[0], 256):
+            np.matmul(self.kernel(X[block], self.landmarks), self.whitener, out=features[block])
+        return features
+
+    def missed(self, X: Rows, features: np.ndarray) -> np.ndarray:
+        """k(x, x) − |φ(x)|², the prior variance that the basis leaves out."""
+        return np.maximum(self.kernel.diagonal(X) - squared_norms(features), 0)
+
+    def is_novel(self, X: Rows) -> np.ndarray:
+        """Whether the basis misses more of each row than 95% of landmarks miss of one another."""
+        own = 1 / (squared_norms(self.whitener) * self.kernel.diagonal(self.landmarks))
+        usual = np.clip(np.quantile(own, 0.95), IN_SPAN, 0.99)
+        return self.missed(X, self.features(X)) > usual * self.kernel.diagonal(X)
+
+    def grown(self, X: Rows, room: int) -> "Basis":
+        """The basis with up to `room` of the rows added, the worst represented first."""
+        if room <= 0 or X.shape[0] == 0:
+            return self
+        known, scale = self.features(X), self.kernel.diagonal(X)
+        residual = add_diagonal(self.kernel(X, X) - known @ known.T, NUGGET * scale)
+        pivots = _pivots(residual, scale, room)
+        if not pivots:
+            return self
+        corner = inverse_root(residual[np.ix_(pivots, pivots)])
+        whitener = np.pad(self.whitener, (0, len(pivots)))
+        whitener[: self.rank, self.rank :] = -self.whitener @ (known[pivots].T @ corner)
+        whitener[self.rank :, self.rank :] = corner
+        return Basis(self.kernel, stack([self.landmarks, X[pivots]]), whitener)
+
+    def pruned(self, means: np.ndarray, rank: int) -> tuple["Basis", np.ndarray]:
+        """The best `rank` landmarks for the mean scores, and the map Q with θ_new = Qᵀθ.
+
+        `means` has one column for each class. With P = k(Z, Z)⁻¹ and a = Wμ, dropping landmark j
+        moves the mean score there by a_j / P_jj. The least such move goes first, again and again.
+        """
+        inverse, weights = self.whitener @ self.whitener.T, self.whitener @ means
+        diagonal, floor = inverse.diagonal().copy(), 1 / self.kernel.diagonal(self.landmarks)
+        downdates, kept = np.empty((self.rank - rank, self.rank)), np.ones(self.rank, dtype=bool)
+        for step in range(self.rank - rank):
+            j = np.argmin(np.where(kept, squared_norms(weights) / diagonal**2, np.inf))
+            column = inverse[j] - downdates[:step, j] @ downdates[:step]
+            weights = weights - np.outer(column, weights[j] / diagonal[j])
+            downdates[step] = column / np.sqrt(diagonal[j])
+            diagonal, kept[j] = np.maximum(diagonal - downdates[step] ** 2, floor), False
+        gram = self.kernel(self.landmarks, self.landmarks)
+        gram = add_diagonal(gram, NUGGET * gram.diagonal())[:, kept]
+        whitener = inverse_root(gram[kept])
+        smaller = Basis(self.kernel, self.landmarks[np.flatnonzero(kept)], whitener)
+        return smaller, self.whitener.T @ gram @ whitener
+
+
+def _pivots(residual: np.ndarray, scale: np.ndarray, room: int) -> list[int]:
+    """The pivots of a Cholesky factorisation that stops when every row is in the span."""
+    left = residual.diagonal().copy()
+    columns = np.empty((min(room, len(left)), len(left)))
+    pivots: list[int] = []
+    for step in range(len(columns)):
+        # Single precision makes near ties exact, so that rounding cannot change the choice.
+        j = int(np.argmax(np.where(left > IN_SPAN * scale, left, 0).astype(np.float32)))
+        if left[j] <= IN_SPAN * scale[j]:
+            break
+        columns[step] = (residual[j] - columns[:step, j] @ columns[:step]) / np.sqrt(left[j])
+        left -= columns[step] ** 2
+        pivots.append(j)
+    if np.any(left < -0.01 * np.abs(scale).max()):
+        raise ValueError("The kernel must be positive semidefinite, and on these rows it is not.")
+    return pivots
+
+
+def rebase(
+    gaussians: list[Gaussian], old_rank: int, kept: np.ndarray | None, rank: int
+) -> list[Gaussian]:
+    """The Gaussians in a changed basis: marginal on Qᵀθ for Q = `kept`, then N(0, 1) up to `rank`.
+
+    Coordinates after the first `old_rank`, such as an intercept, stay at the end.
+    """
+    if kept is None and rank == old_rank:
+        return gaussians
+    start = old_rank if kept is None else kept.shape[1]
+
+    def mapped(values: np.ndarray) -> np.ndarray:
+        if kept is None:
+            return values
+        return np.concatenate([kept.T @ values[:old_rank], values[old_rank:]])
+
+    def new_root(root: np.ndarray) -> np.ndarray:
+        if kept is not None:
+            root = mapped(root)
+            root = np.linalg.cholesky(root @ root.T)
+        size = len(root) + rank - start
+        larger = np.zeros((size, size))
+        larger[:start, : len(root)], larger[rank:, : len(root)] = root[:start], root[start:]
+        larger[start:rank, len(root) :] = np.eye(rank - start)
+        return larger
+
+    roots = {id(each.root): each.root for each in gaussians}
+    roots = {key: new_root(root) for key, root in roots.items()}
+    return [
+        Gaussian(np.insert(mapped(each.mean), start, np.zeros(rank - start)), roots[id(each.root)])
+        for each in gaussians
+    ]

@@ -1,0 +1,119 @@
+"""One batch of rows, and the smoothness step that both update rules begin with."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from medppl import checks
+from medppl.conjugate.gaussian import Gaussian, add_precision, add_rows
+from medppl.conjugate.linalg import add_diagonal, frozen, row_blocks
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """Rows X, a mask of those that carry a label, and the Laplacian L of their graph, if any.
+
+    The normalised Laplacian does not annihilate constants. With `centred`, smoothness is measured
+    on the graph's rows less their mean, so that a constant in the score costs nothing.
+    """
+
+    X: np.ndarray
+    labelled: np.ndarray
+    laplacian: sparse.csr_array | None = None
+    centred: bool = False
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "X", frozen(self.X))
+
+    @cached_property
+    def X_labelled(self) -> np.ndarray:
+        """X_l."""
+        n = np.count_nonzero(self.labelled)
+        return self.X[:n] if self.labelled[:n].all() else frozen(self.X[self.labelled])
+
+    def graph(self) -> tuple[np.ndarray, sparse.csr_array]:
+        """X and L over the rows that have a neighbour; the others do not enter M."""
+        assert self.laplacian is not None
+        X, laplacian = self.X, self.laplacian
+        if len(joined := np.flatnonzero(np.diff(laplacian.indptr))) < len(X):
+            X, laplacian = X[joined], laplacian[joined][:, joined]
+        return X - X.mean(axis=0) if self.centred and len(X) else X, laplacian
+
+    @cached_property
+    def roughness(self) -> np.ndarray:
+        """M = XᵀLX, so that θᵀMθ measures how much the score varies between neighbours."""
+        total = np.zeros((self.X.shape[1], self.X.shape[1]))
+        if self.laplacian is not None:
+            X, laplacian = self.graph()
+            for block in row_blocks(len(X), min(len(total), 256)):
+                total += X[block].T @ (laplacian[block] @ X)
+        return frozen((total + total.T) / 2)
+
+    def smooth(self, priors: list[Gaussian], beta: float) -> list[Gaussian]:
+        """Each prior times exp(−β θᵀMθ): N(m, G⁻¹) with G = G₀ + 2βM and m = G⁻¹G₀μ₀.
+
+        Priors that share a root go on sharing one. Coordinates past the columns of X, such as
+        an intercept, are not penalised.
+        """
+        if beta == 0 or self.laplacian is None:
+            return priors
+        X, laplacian = self.graph()
+        extra = len(priors[0].mean) - X.shape[1]
+        roots = {id(prior.root): prior.root for prior in priors}
+        try:
+            if 2 * len(X) <= X.shape[1]:
+                rows = np.sqrt(2 * beta) * np.pad(_factor(laplacian) @ X, ((0, 0), (0, extra)))
+                roots = {key: add_rows(root, rows) for key, root in roots.items()}
+            else:
+                penalty = 2 * beta * np.pad(self.roughness, (0, extra))
+                roots = {key: add_precision(root, penalty) for key, root in roots.items()}
+        except np.linalg.LinAlgError:
+            raise ValueError(
+                "The precision G₀ + 2βM is too ill-conditioned. Standardise X or lower beta."
+            ) from None
+        # m = μ₀ − G⁻¹ 2βMμ₀, which needs no G₀.
+        pulls = (-2 * beta * (laplacian @ (X @ prior.mean[: X.shape[1]])) @ X for prior in priors)
+        return [
+            Gaussian(prior.mean, roots[id(prior.root)]).shifted(np.pad(pull, (0, extra)))
+            for prior, pull in zip(priors, pulls, strict=True)
+        ]
+
+
+def _factor(laplacian: sparse.csr_array) -> np.ndarray:
+    """R with RᵀR = L."""
+    dense = laplacian.toarray()
+    add_diagonal(dense, 1e-13 * np.abs(dense).max(initial=1e-280))  # L is singular
+    try:
+        return np.linalg.cholesky(dense).T
+    except np.linalg.LinAlgError:  # as when L was rounded to single precision
+        values, vectors = np.linalg.eigh(dense)
+        return (vectors * np.sqrt(values.clip(0))).T
+
+
+def checked_laplacian(laplacian: Any, X: np.ndarray) -> sparse.csr_array:
+    """A copy of a user's Laplacian, refused unless it is symmetric and positive semidefinite."""
+    n = len(X)
+    if np.shape(laplacian) != (n, n):
+        raise ValueError(
+            f"laplacian must have shape ({n}, {n}), one row for each row of X, labelled or not; "
+            f"got {np.shape(laplacian)}."
+        )
+    values = laplacian if sparse.issparse(laplacian) else checks.floats("laplacian", laplacian)
+    matrix = sparse.csr_array(values, dtype=float, copy=True)
+    checks.finite("laplacian", matrix)
+    if matrix.nnz:
+        checks.symmetric("laplacian", matrix)
+        # Only its action on the columns of X enters the posterior.
+        form = matrix.toarray() if n <= X.shape[1] else X.T @ (matrix @ X)
+        scale = 1.0 if n <= X.shape[1] else np.einsum("ij,ij->j", X, X) + 1e-100
+        try:
+            np.linalg.cholesky(add_diagonal(form, 1e-6 * np.abs(matrix.data).max() * scale))
+        except np.linalg.LinAlgError:
+            raise ValueError(
+                "laplacian must be positive semidefinite. Pass D − W or its normalised form, "
+                "not the weights W."
+            ) from None
+    return matrix

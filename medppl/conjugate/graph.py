@@ -1,0 +1,131 @@
+"""The k-nearest-neighbour graph of a batch, and its Laplacian."""
+
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+from scipy.spatial import KDTree
+
+from medppl import checks
+from medppl.conjugate.kernels import Rows, dot, row_norms, squared_distances
+from medppl.conjugate.linalg import row_blocks
+
+EXACT_ROWS = 5_000
+BLOCK_ROWS = 2_000
+TREE_COLUMNS = 6
+
+
+def knn_laplacian(
+    X: Any,
+    n_neighbors: int = 7,
+    *,
+    metric: str = "euclidean",
+    bandwidth: float | None = None,
+    normalized: bool = True,
+) -> sparse.csr_array:
+    """The Laplacian of the rows' k-nearest-neighbour graph, with heat weights.
+
+    Rows i and j are joined, with weight W_ij = exp(−d_ij² / 2h²), if either is among the other's
+    k nearest. With D the diagonal of degrees, L = D^(−1/2) (D − W) D^(−1/2). A row that has no
+    weight left is isolated, and its row of L is zero.
+
+    The search is exact up to 5,000 rows, and at any size for dense rows of up to 6 columns.
+    Otherwise it looks within compact blocks of about 2,000 rows.
+
+    Parameters
+    ----------
+    X : array or sparse matrix of shape (n, p)
+    n_neighbors : k. A batch of k rows or fewer is joined completely.
+    metric : "euclidean", or "cosine" for the distance between rows scaled to length 1.
+    bandwidth : h. By default the median length of the edges that have any.
+    normalized : False gives D − W.
+    """
+    rows = sparse.csr_array(X, dtype=float) if sparse.issparse(X) else checks.floats("X", X)
+    if rows.ndim != 2:
+        raise ValueError(f"X must have shape (rows, columns); got {rows.shape}.")
+    checks.finite("X", rows)
+    n = rows.shape[0]
+    k = min(checks.count("n_neighbors", n_neighbors), n - 1)
+    checks.choice("metric", metric, ("euclidean", "cosine"))
+    if bandwidth is not None:
+        checks.number("bandwidth", bandwidth, above=0)
+    if k < 1:
+        return sparse.csr_array((n, n))
+    checks.fits("The graph", (n, k), "Lower n_neighbors.")
+
+    if metric == "cosine":
+        lengths = np.sqrt(row_norms(rows))
+        rows = sparse.diags_array(1 / np.where(lengths > 0, lengths, 1)) @ rows
+    elif not sparse.issparse(rows):
+        rows -= np.median(rows[:: 1 + n // 100], axis=0)  # an offset would cost digits
+    neighbours, squared = _neighbours(rows, k)
+
+    if bandwidth is None:
+        bandwidth = np.sqrt(np.median(squared[squared > 0])) if squared.any() else 1.0
+    heat = np.exp(-squared / (2 * bandwidth**2))
+    heat[heat < 1e-100] = 0  # their inverse roots would overflow when multiplied
+    weights = sparse.csr_array((heat.ravel(), neighbours.ravel(), k * np.arange(n + 1)), (n, n))
+    weights = weights.maximum(weights.T)
+    degree = weights.sum(axis=1)
+    laplacian = sparse.csr_array(sparse.diags_array(degree) - weights)
+    if normalized:
+        scale = 1 / np.sqrt(np.where(degree > 0, degree, 1))
+        laplacian.data *= np.repeat(scale, np.diff(laplacian.indptr)) * scale[laplacian.indices]
+    return laplacian
+
+
+def _neighbours(X: Rows, k: int) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's k nearest other rows, and the squared distances to them."""
+    n = X.shape[0]
+    if n > EXACT_ROWS and X.shape[1] <= TREE_COLUMNS and not sparse.issparse(X):
+        return _tree_search(X, k)
+    n_blocks = 1 if n <= EXACT_ROWS else max(1, round(n / max(BLOCK_ROWS, 4 * k)))
+    neighbours, squared = np.empty((n, k), dtype=np.intp), np.empty((n, k))
+    for members in _compact_blocks(X, np.arange(n), n_blocks):
+        local, squared[members] = _exhaustive_search(X[members], k)
+        neighbours[members] = members[local]
+    return neighbours, squared
+
+
+def _exhaustive_search(X: Rows, k: int) -> tuple[np.ndarray, np.ndarray]:
+    n, norms = X.shape[0], row_norms(X)
+    neighbours, squared = np.empty((n, k), dtype=np.intp), np.empty((n, k))
+    for block in row_blocks(n, n):
+        distances = squared_distances(X[block], X)
+        np.fill_diagonal(distances[:, block], np.inf)
+        # Equal distances differ in their last digits. Keys of the leading 32 bits and then the
+        # row number break ties the same way whatever the columns' units.
+        keys = (distances + 1e-9 * norms[block, None]).view(np.int64)
+        keys += 1 << 31
+        keys &= -1 << 32
+        keys |= np.arange(n)
+        keys.partition(k - 1, axis=1)
+        neighbours[block] = keys[:, :k] & ((1 << 32) - 1)
+        squared[block] = np.take_along_axis(distances, neighbours[block], axis=1)
+    squared[squared < 1e-13 * norms[:, None]] = 0  # repeated rows, but for rounding
+    return neighbours, squared
+
+
+def _tree_search(X: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
+    distances, found = KDTree(X).query(X, k + 1, workers=-1)
+    # Among repeated rows, a row need not be listed as its own first neighbour, or at all.
+    others = np.argsort(found == np.arange(len(X))[:, None], axis=1, kind="stable")[:, :k]
+    return np.take_along_axis(found, others, 1), np.take_along_axis(distances, others, 1) ** 2
+
+
+def _compact_blocks(X: Rows, members: np.ndarray, n_blocks: int) -> list[np.ndarray]:
+    """Equal blocks of nearby rows, by cutting again and again across the widest direction."""
+    if n_blocks == 1:
+        return [members]
+    probe = X[members[:: 1 + len(members) // 128]]
+    gram = dot(probe, probe)
+    gram -= gram.mean(axis=0)
+    gram -= gram.mean(axis=1, keepdims=True)
+    widest = probe.T @ np.linalg.eigh(gram).eigenvectors[:, -1]
+    position = [X[members[block]] @ widest for block in row_blocks(len(members), X.shape[1])]
+    ordered = members[np.argsort(np.concatenate(position), kind="stable")]
+    left = n_blocks // 2
+    cut = len(members) * left // n_blocks
+    return _compact_blocks(X, ordered[:cut], left) + _compact_blocks(
+        X, ordered[cut:], n_blocks - left
+    )

@@ -1,0 +1,64 @@
+"""Dense linear algebra on NumPy's BLAS alone.
+
+NumPy and SciPy each bring a thread pool, and alternating between the two makes small updates
+several times slower. So the closed forms never call `scipy.linalg`.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+BLOCK_ENTRIES = 2**19
+
+
+def frozen(values: np.ndarray) -> np.ndarray:
+    """The array, read-only and in C order: BLAS rounds differently in other layouts."""
+    values = np.ascontiguousarray(values)
+    values.flags.writeable = False
+    return values
+
+
+def row_blocks(n_rows: int, width: int) -> Iterator[slice]:
+    """Slices of rows such that a block `width` columns wide stays small."""
+    step = max(BLOCK_ENTRIES // max(width, 1), 256)
+    return (slice(start, start + step) for start in range(0, max(n_rows, 1), step))
+
+
+def squared_norms(rows: np.ndarray) -> np.ndarray:
+    """|x|² of each row."""
+    return np.einsum("ij,ij->i", rows, rows)
+
+
+def add_diagonal(matrix: np.ndarray, values: np.ndarray | float) -> np.ndarray:
+    """Add to the diagonal of a square matrix, in place."""
+    np.einsum("ii->i", matrix)[:] += values
+    return matrix
+
+
+def weighted_gram(X: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Xᵀ diag(weights) X for weights ≥ 0, skipping zeros and never copying all of X."""
+    used = np.flatnonzero(weights)
+    gram = np.zeros((X.shape[1], X.shape[1]))
+    for block in row_blocks(len(used), min(X.shape[1], 256)):
+        rows = X.take(used[block], axis=0)
+        rows *= np.sqrt(weights[used[block]])[:, None]
+        gram += rows.T @ rows
+    return gram
+
+
+def invert_lower(lower: np.ndarray) -> np.ndarray:
+    """The inverse of a lower triangular matrix, by halves: NumPy has no triangular solver."""
+    if len(lower) <= 48:
+        # The transpose needs no row swaps, so its inverse is exactly triangular.
+        return np.linalg.inv(lower.T).T
+    half = len(lower) // 2
+    inverse = np.zeros_like(lower)
+    inverse[:half, :half] = top = invert_lower(lower[:half, :half])
+    inverse[half:, half:] = bottom = invert_lower(lower[half:, half:])
+    inverse[half:, :half] = -(bottom @ (lower[half:, :half] @ top))
+    return inverse
+
+
+def inverse_root(matrix: np.ndarray) -> np.ndarray:
+    """The upper triangular S with SSᵀ = matrix⁻¹."""
+    return invert_lower(np.linalg.cholesky(matrix)).T

@@ -1,0 +1,216 @@
+"""The solver for MED's margin multipliers α.
+
+With θ = m + Sw, the dual in α is equivalent to
+
+    min over w, b:  ½|w|² + (b − b₀)²/2σ² + Σ ℓ(y_i f(x_i)),
+    ℓ(u) = max over α ≥ 0 of α(1 − u) + log(1 − α/C).
+
+The curvature of ℓ jumps from 0 to C² at the margin, which stalls Newton's method when classes are
+separable or C is large. So the maximum also carries −(α − a)²/2ρ, which caps the curvature at ρ.
+Moving the anchor a to α and raising ρ, as in the method of multipliers, removes that term's bias.
+
+Batches with few rows for their columns first try Newton's method on the dual, which usually ends
+in five steps but is not sure to end.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from medppl.checks import ConvergenceError
+from medppl.conjugate.design import Design
+from medppl.conjugate.linalg import add_diagonal, squared_norms, weighted_gram
+
+TOLERANCE = 1e-9  # in units of the score, whose margin is 1
+WARM_START_ROWS = 20_000
+
+
+class Solution(NamedTuple):
+    """The minimising w and b, and the multipliers α."""
+
+    w: np.ndarray
+    intercept: float
+    alpha: np.ndarray
+
+
+@dataclass(frozen=True)
+class _Loss:
+    """ℓ with the proximal term −(α − a)²/2ρ, for a = `anchor` and ρ = `stiffness`."""
+
+    C: float
+    anchor: np.ndarray
+    stiffness: float
+
+    def __call__(self, margins: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """α = −ℓ′(u) and ℓ″(u). α is the smaller root of (z − α)(C − α) = ρ, z = a + ρ(1 − u)."""
+        C, rho = self.C, self.stiffness
+        excess = np.maximum(self.anchor + rho * ((1 - 1 / C) - margins), 0)
+        z = excess + rho / C
+        spread = np.sqrt((z - C) ** 2 + 4 * rho)
+        alpha = (2 * C) * excess / (z + C + spread)
+        return alpha, (rho * (excess > 0)) * (C - alpha) / spread
+
+
+def _newton_step(
+    design: Design, precision: float, curvature: np.ndarray, grad_w: np.ndarray, grad_b: float
+) -> tuple[np.ndarray, float]:
+    """−H⁻¹g, solved among the rows with curvature or among the columns, whichever are fewer."""
+    active, p = np.flatnonzero(curvature), len(design.root)
+    if len(active) == 0:
+        return -grad_w, -grad_b / precision if precision else 0.0
+    if len(active) <= p:
+        rows = Design(design.X[active], design.root)
+        gram = design.gram.take(active, 0).take(active, 1) if design.is_wide else rows.gram
+        step = _solve_rows(gram, precision, curvature[active], rows.scores(grad_w), grad_b)
+        return rows.pull(step[:-1]) - grad_w, step[-1]
+    system = np.empty((p + 1, p + 1))
+    system[:p, :p] = add_diagonal(design.root.T @ weighted_gram(design.X, curvature) @ design.root, 1)
+    system[p, :p] = system[:p, p] = design.pull(curvature)
+    system[p, p] = curvature.sum() + precision
+    step = -np.linalg.solve(system, np.append(grad_w, grad_b))
+    return step[:-1], step[-1]
+
+
+def _solve_rows(
+    gram: np.ndarray, precision: float, curvature: np.ndarray, scores: np.ndarray, total: float
+) -> np.ndarray:
+    """(c, b) with (gram + D⁻¹)c + b = `scores` and Σc − b/σ² = `total`; 1/σ² is `precision`."""
+    system = np.ones((len(gram) + 1, len(gram) + 1))
+    system[:-1, :-1], system[-1, -1] = gram, -precision
+    add_diagonal(system[:-1, :-1], 1 / curvature)
+    return np.linalg.solve(system, np.append(scores, total))
+
+
+def solve_margins(
+    design: Design,
+    mean: np.ndarray,
+    intercept: float,
+    intercept_sd: float,
+    y: np.ndarray,
+    C: float,
+    max_iter: int,
+    tolerance: float = TOLERANCE,
+) -> Solution:
+    """Solve the problem above for m = `mean`, b₀ = `intercept` and σ = `intercept_sd`."""
+    prior_scores = design.X @ mean
+    precision = intercept_sd**-2.0
+
+    # If the prior meets every margin then α = 0, and a flat b stays as near to b₀ as it can.
+    needed = y * (1 - 1 / C) - prior_scores
+    lowest, highest = needed[y > 0].max(initial=-np.inf), needed[y < 0].min(initial=np.inf)
+    b = intercept if precision else min(max(intercept, lowest), highest)
+    if lowest <= b <= highest:
+        return Solution(np.zeros(len(mean)), float(b), np.zeros(len(y)))
+
+    targets = y - prior_scores - intercept
+    if design.is_wide and (found := _dual_newton(design, precision, targets, y, C, max_iter)):
+        return found._replace(intercept=intercept + found.intercept)
+
+    w, b = np.zeros(len(mean)), intercept
+    if len(y) > max(WARM_START_ROWS, 100 * len(w)) and np.ptp(y[::7]):
+        # A seventh of the rows against a seventh of the prior precision is nearly the same problem.
+        fewer = Design(design.X[::7].copy(), design.root * 7**0.5)
+        w, b, _ = solve_margins(fewer, mean, b, intercept_sd * 7**0.5, y[::7], C, max_iter, 1e-2)
+        w = w * 7**0.5
+
+    loss = _Loss(C, np.zeros(len(y)), _first_stiffness(design, C))
+    margins = y * (prior_scores + design.scores(w) + b)
+    alpha, curvature = loss(margins)
+    for _ in range(max_iter):
+        signed = y * alpha
+        grad_w, grad_b = w - design.pull(signed), precision * (b - intercept) - signed.sum()
+        try:
+            step_w, step_b = _newton_step(design, precision, curvature, grad_w, grad_b)
+        except np.linalg.LinAlgError:
+            break
+        change = y * (design.scores(step_w) + step_b)
+        size, linear = np.abs(change).max(), alpha - curvature * change
+        length, alpha, curvature = _line_search(
+            loss,
+            margins,
+            change,
+            start=grad_w @ step_w + grad_b * step_b,
+            slope=w @ step_w + precision * (b - intercept) * step_b,
+            bend=step_w @ step_w + precision * step_b**2,
+            search=size > tolerance,
+        )
+        w, b, margins = w + length * step_w, b + length * step_b, margins + length * change
+
+        # The proximal term leaves each margin constraint out by exactly (α − a)/ρ.
+        bias = np.abs(alpha - loss.anchor).max() / loss.stiffness
+        stationary = size <= tolerance or (
+            length == 1 and np.abs(alpha - linear).max() <= tolerance * alpha.max() / 10
+        )
+        if stationary and bias <= tolerance:
+            return Solution(w, float(b), alpha)
+        if stationary or size <= bias:
+            loss = _Loss(C, alpha, loss.stiffness * 30)
+            alpha, curvature = loss(margins)
+    raise ConvergenceError(
+        f"The margin solver did not converge (max_iter={max_iter}). Standardise the columns of X, "
+        "lower C, or raise max_iter."
+    )
+
+
+
+def _dual_newton(
+    design: Design, precision: float, targets: np.ndarray, y: np.ndarray, C: float, max_iter: int
+) -> Solution | None:
+    """The solution for b₀ = 0, by guessing the support vectors and meeting their margins; or None.
+
+    `targets` is y less the prior's scores, so a support vector has AAᵀYα + b + y/(C − α) = target.
+    """
+    alpha, active = np.zeros(len(y)), np.arange(len(y))
+    for _ in range(min(max_iter, 15)):
+        room = C - alpha[active]
+        wanted = targets[active] - y[active] * (room - alpha[active]) / room**2
+        gram = design.gram.take(active, 0).take(active, 1)
+        try:
+            solved = _solve_rows(gram, precision, room**2, wanted, 0.0)
+        except np.linalg.LinAlgError:
+            break
+        alpha, b = np.zeros(len(y)), float(solved[-1])
+        alpha[active] = np.minimum(y[active] * solved[:-1], C - room / 4)
+        slack = y * (design.gram @ (y * alpha) + b - targets) + 1 / (C - alpha)
+        if alpha.min() >= 0 and max(np.abs(slack[active]).max(), -slack.min()) <= TOLERANCE:
+            return Solution(design.pull(y * alpha), b, alpha)
+        active = np.flatnonzero((alpha > 0) | ((alpha == 0) & (slack < 0)))
+        alpha = alpha.clip(0)
+        if len(active) == 0:
+            break
+    return None
+
+
+def _first_stiffness(design: Design, C: float) -> float:
+    """ρ somewhat above the scale of α, which is 1/|a|² where rows are few enough to separate."""
+    if len(design.X) > 5 * len(design.root):
+        return 1000.0
+    return 100 / max(squared_norms(design.X[:50] @ design.root).mean(), 1e-3 / C)
+
+
+def _line_search(
+    loss: _Loss,
+    margins: np.ndarray,
+    change: np.ndarray,
+    start: float,
+    slope: float,
+    bend: float,
+    search: bool,
+) -> tuple[float, np.ndarray, np.ndarray]:
+    """The step length at which the objective's derivative has nearly vanished, and the loss there.
+
+    That derivative is `start` at 0, and `slope + t·bend − αᵀchange` at length t.
+    """
+    low, high, length = 0.0, np.inf, 1.0
+    for _ in range(60):
+        taken = length
+        alpha, curvature = loss(margins + length * change)
+        derivative = slope + length * bend - alpha @ change
+        if not search or abs(derivative) <= 0.1 * abs(start):
+            break
+        low, high = (length, high) if derivative < 0 else (low, length)
+        length -= derivative / (bend + curvature @ change**2 + 1e-300)
+        if not low < length < min(high, 10 * taken):
+            length = (low + high) / 2 if high < np.inf else 10 * taken
+    return taken, alpha, curvature

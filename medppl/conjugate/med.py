@@ -1,0 +1,352 @@
+"""Sequential Laplacian MED: the posterior, its prior and the update between them."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+import numpy as np
+
+from medppl import checks
+from medppl.conjugate.batch import Batch, checked_laplacian
+from medppl.conjugate.design import Design, with_ones
+from medppl.conjugate.gaussian import Gaussian
+from medppl.conjugate.graph import knn_laplacian
+from medppl.conjugate.linalg import frozen, inverse_root
+from medppl.conjugate.margins import solve_margins
+
+MAX_ITER = 500
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class MEDPosterior:
+    """P(θ) P(b) P(γ) P(λ) after one batch. It is immutable, and is the next batch's prior.
+
+    θ ~ N(mean, precision⁻¹), b ~ N(intercept, intercept_sd²), 1 − γ_i ~ Exp(C − α_i) and
+    λ ~ Exp(ν − β). An infinite `intercept_sd` marks a flat b. `previous`, `batch` and `y` record
+    the last update alone: its prior, its rows and the labels of the labelled ones.
+    """
+
+    gaussian: Gaussian
+    intercept: float
+    intercept_sd: float
+    previous: "MEDPosterior | None" = None
+    batch: Batch | None = None
+    y: np.ndarray = field(default_factory=lambda: np.zeros(0))
+    alpha: np.ndarray = field(default_factory=lambda: np.zeros(0))
+    C: float = 10.0
+    beta: float = 0.0
+    nu: float = 1000.0
+    beta_solved: bool = False
+
+    @property
+    def mean(self) -> np.ndarray:
+        """μ, the mean of θ."""
+        return self.gaussian.mean
+
+    @property
+    def precision(self) -> np.ndarray:
+        """G, the precision of θ."""
+        return self.gaussian.precision
+
+    @property
+    def covariance(self) -> np.ndarray:
+        """G⁻¹. Labels never shrink it, so it is not a calibrated uncertainty."""
+        return self.gaussian.covariance
+
+    @property
+    def gamma_mean(self) -> np.ndarray:
+        """E[γ_i] = 1 − 1/(C − α_i), one for each labelled row."""
+        return 1 - 1 / (self.C - self.alpha)
+
+    @property
+    def lambda_mean(self) -> float:
+        """E[λ] = 1/(ν − β)."""
+        return 1 / (self.nu - self.beta)
+
+    @property
+    def support(self) -> np.ndarray:
+        """The support vectors: positions in the batch's X of the rows with α > 0."""
+        labelled = self.batch.labelled if self.batch else []
+        return np.flatnonzero(labelled)[self.alpha > 0]
+
+    @property
+    def kkt_residual(self) -> float:
+        """The largest of `residuals`; zero at the exact solution."""
+        return max(self.residuals().values(), default=0.0)
+
+    @property
+    def kl_divergence(self) -> float:
+        """KL(posterior ‖ prior) of the last update, in nats, over θ, b, γ and λ."""
+        if self.previous is None:
+            return 0.0
+        rate_ratios = 1 - np.append(self.alpha / self.C, self.beta / self.nu)
+        return float(
+            self.gaussian.kl_divergence(self.previous.gaussian)
+            + ((self.intercept - self.previous.intercept) / self.intercept_sd) ** 2 / 2
+            + np.sum(np.log(rate_ratios) + 1 / rate_ratios - 1)
+        )
+
+    def decision_function(self, X: Any) -> np.ndarray:
+        """The mean score xᵀμ + b̂ of each row; its sign is the predicted label."""
+        return checks.array("X", X, (None, len(self.mean))) @ self.mean + self.intercept
+
+    def score_variance(self, X: np.ndarray) -> np.ndarray:
+        """Var(xᵀθ) for each row: the variance of the score, given b̂."""
+        return self.gaussian.variance(X)
+
+    def leave_one_out(self) -> tuple[np.ndarray, float]:
+        """Each labelled row's score without its own label, and the batch's effective constraints.
+
+        It is one Newton step from the solution, where a support vector has curvature (C − α)².
+        """
+        assert self.batch is not None
+        scores = self.batch.X_labelled @ self.mean + self.intercept
+        active = self.alpha > 0
+        root = np.pad(self.gaussian.root, (0, 1))
+        root[-1, -1] = min(self.intercept_sd, 100.0)
+        design = Design(with_ones(self.batch.X_labelled[active]), root)
+        # Beyond this cap a margin is as good as hard, and digits would be lost.
+        cap = 1e7 / np.mean(np.append(np.sum((design.X[:20] @ root) ** 2, axis=1), 1.0))
+        tau = np.minimum((self.C - self.alpha[active]) ** 2, cap)
+        _, variance = design.cavities(tau, np.zeros(len(tau)))
+        scores[active] -= (self.y * self.alpha)[active] * variance
+        return scores, float(np.sum(tau * variance / (1 + tau * variance)))
+
+    def residuals(self) -> dict[str, float]:
+        """How far each optimality condition is from holding.
+
+        With slack s_i = y_i E[f(x_i)] − E[γ_i], they are s ≥ 0, α_i s_i = 0, and for b either
+        yᵀα = 0 or b̂ = b₀ + σ²yᵀα. Where β was solved for, E[θᵀMθ] ≤ E[λ], with equality if β > 0.
+        Terms in α are relative to the largest α, and the last is relative to E[λ].
+        """
+        if self.previous is None or self.batch is None:
+            return {}
+        slack = self.y * (self.batch.X_labelled @ self.mean + self.intercept) - self.gamma_mean
+        moved = self.intercept - self.previous.intercept
+        imbalance = abs(self.y @ self.alpha - moved / self.intercept_sd**2)
+        scale = self.alpha.max(initial=0) or 1.0
+        found = {
+            "margin constraints": np.max(-slack, initial=0),
+            "complementary slackness": np.max(np.abs(self.alpha * slack), initial=0) / scale,
+            "intercept balance": imbalance / scale,
+        }
+        if self.beta_solved:
+            excess = _expected_roughness(self) / self.lambda_mean - 1
+            found["smoothness constraint"] = abs(excess) if self.beta > 0 else max(excess, 0)
+        return {name: float(value) for name, value in found.items()}
+
+    def as_prior(self) -> "MEDPosterior":
+        """The same θ and b without the record of the last update."""
+        return MEDPosterior(self.gaussian, self.intercept, self.intercept_sd)
+
+    def __repr__(self) -> str:
+        width = "flat" if np.isinf(self.intercept_sd) else f"sd {self.intercept_sd:.4g}"
+        mean = np.array2string(self.mean, precision=3, threshold=6, suppress_small=True)
+        lines = [
+            f"MED {'posterior' if self.batch else 'prior'} over {len(self.mean)} features",
+            f"  mean of theta    {mean}",
+            f"  intercept        {self.intercept:.4g} ({width})",
+        ]
+        if self.batch:
+            lines += [
+                f"  last batch       {len(self.batch.X)} rows, {len(self.y)} labelled, "
+                f"{len(self.support)} support vectors",
+                f"  C, beta, nu      {self.C:.4g}, {self.beta:.4g}, {self.nu:.4g}",
+                f"  KKT residual     {self.kkt_residual:.1e}",
+                f"  KL from prior    {self.kl_divergence:.4g} nats",
+            ]
+        return "\n".join(lines)
+
+
+def prior(
+    n_features: int,
+    *,
+    mean: Any = None,
+    precision: Any = None,
+    intercept: float = 0.0,
+    intercept_sd: float = np.inf,
+) -> MEDPosterior:
+    """The start of a stream: θ ~ N(μ₀, G₀⁻¹) and b ~ N(b₀, σ²).
+
+    Parameters
+    ----------
+    n_features : p, the number of columns.
+    mean : μ₀; zero by default.
+    precision : G₀, as a matrix or a number that multiplies I; I by default.
+    intercept : b₀.
+    intercept_sd : σ. The default, infinity, is the flat prior.
+    """
+    p = checks.count("n_features", n_features)
+    checks.fits(
+        "A dense precision with its workspace",
+        (5, p, p),
+        "MEDClassifier and BayesianSVC take wide and sparse rows through a basis of max_rank rows.",
+    )
+    centre = np.zeros(p) if mean is None else checks.array("mean", mean, (p,))
+    root = precision_root(1.0 if precision is None else precision, p)
+    return MEDPosterior(
+        Gaussian(centre, root), checks.number("intercept", intercept), checked_intercept_sd(intercept_sd)
+    )
+
+
+def precision_root(precision: Any, p: int) -> np.ndarray:
+    """The covariance root for a user's precision, which is a number or a p × p matrix."""
+    if np.ndim(precision) == 0:
+        return np.eye(p) / np.sqrt(checks.number("precision", precision, above=0))
+    matrix = checks.array("precision", precision, (p, p))
+    checks.symmetric("precision", matrix)
+    try:
+        return inverse_root(matrix)
+    except np.linalg.LinAlgError:
+        raise ValueError("precision must be positive definite.") from None
+
+
+def update(
+    posterior: MEDPosterior,
+    X: Any,
+    y: Any,
+    *,
+    C: float = 10.0,
+    beta: float | Literal["solve"] = 0.0,
+    laplacian: Any = None,
+    nu: float | None = None,
+    max_iter: int = MAX_ITER,
+) -> MEDPosterior:
+    """The posterior after one more batch, as a new object.
+
+    It is the distribution nearest to the prior in KL with E[y_i f(x_i) − γ_i] ≥ 0 for each
+    labelled row, under the penalty β θᵀMθ, M = XᵀLX:
+
+        G = G₀ + 2βM,    μ = G⁻¹(G₀μ₀ + X_lᵀYα).
+
+    Parameters
+    ----------
+    posterior : the result of `prior` or of an earlier `update`.
+    X : rows, of shape (n, p). Centre them if β > 0: an offset in a column changes M.
+    y : n labels, each +1, −1, or NaN for an unlabelled row.
+    C : the rate of the margins' prior, 1 − γ_i ~ Exp(C). It must exceed 1.
+    beta : β, or "solve" for the β at which E[θᵀMθ − λ] ≤ 0 holds, given `nu`.
+    laplacian : L, dense or sparse, over all n rows. By default `knn_laplacian(X)`.
+    nu : ν, the rate of λ's prior; by default 1000·max(1, β). With β fixed it affects only λ.
+    max_iter : the most Newton steps to take.
+    """
+    if not isinstance(posterior, MEDPosterior):
+        raise ValueError(
+            f"posterior must come from medppl.prior or medppl.update; got {type(posterior)}."
+        )
+    rows = checks.array("X", X, (None, len(posterior.mean)))
+    labels = _checked_labels(y, len(rows))
+    C = checked_margin_rate(C)
+    max_iter = checks.count("max_iter", max_iter)
+    if isinstance(beta, str):
+        checks.choice("beta, if not a number,", beta, ["solve"])
+        if nu is None:
+            raise ValueError('beta="solve" needs nu: 1/nu is the prior mean of the roughness λ.')
+    else:
+        beta = checks.number("beta", beta, least=0)
+    if nu is not None:
+        nu = checks.number("nu", nu, above=0)
+        if not isinstance(beta, str) and beta >= nu:
+            raise ValueError(
+                f"beta ({beta:g}) must be below nu ({nu:g}), or λ ~ Exp(nu − beta) is improper. "
+                "Raise nu or leave it at its default."
+            )
+
+    if laplacian is not None:
+        laplacian = checked_laplacian(laplacian, rows)
+    elif beta != 0:
+        laplacian = knn_laplacian(rows)
+    batch = Batch(rows, frozen(~np.isnan(labels)), laplacian)
+    signs = labels[batch.labelled][None]
+
+    def at(beta: float) -> MEDPosterior:
+        return update_each([posterior], batch, signs, C, beta, nu, max_iter)[0]
+
+    if not isinstance(beta, str):
+        return at(beta)
+    assert nu is not None
+    return replace(at(_binding_beta(at, nu)), beta_solved=True)
+
+
+def update_each(
+    priors: list[MEDPosterior],
+    batch: Batch,
+    signs: np.ndarray,
+    C: float,
+    beta: float,
+    nu: float | None = None,
+    max_iter: int = MAX_ITER,
+) -> list[MEDPosterior]:
+    """`update` on checked input, for several priors with a row of `signs` each."""
+    if np.isinf(priors[0].intercept_sd) and signs.size and not np.ptp(signs, axis=1).all():
+        raise ValueError(
+            "The labelled rows are all of one class, or lack a class, and a flat intercept cannot "
+            "learn from them: yᵀα = 0 forces α = 0. Give b a proper prior with intercept_sd=1.0, "
+            "or join this batch to another."
+        )
+    smoothed = batch.smooth([each.gaussian for each in priors], beta)
+    designs = {id(theta.root): Design(batch.X_labelled, theta.root) for theta in smoothed}
+    posteriors = []
+    for before, theta, y in zip(priors, smoothed, signs, strict=True):
+        b0, sigma = before.intercept, before.intercept_sd
+        design = designs[id(theta.root)]
+        w, intercept, alpha = solve_margins(design, theta.mean, b0, sigma, y, C, max_iter)
+        posteriors.append(
+            MEDPosterior(
+                Gaussian(theta.mean + theta.root @ w, theta.root),
+                intercept,
+                before.intercept_sd,
+                previous=before.as_prior(),
+                batch=batch,
+                y=frozen(y),
+                alpha=frozen(alpha),
+                C=C,
+                beta=beta,
+                nu=1000 * max(1.0, beta) if nu is None else nu,
+            )
+        )
+    return posteriors
+
+
+def checked_margin_rate(C: Any) -> float:
+    """MED's C, which unlike an SVM's must exceed 1."""
+    if checks.number("C", C) <= 1:
+        raise ValueError(
+            f"C must be greater than 1; got {C!r}. The prior mean margin is 1 − 1/C, so with "
+            "C ≤ 1 a score of zero meets every constraint and nothing is learned. Try C=10."
+        )
+    return float(C)
+
+
+def checked_intercept_sd(sd: Any) -> float:
+    """σ, which is positive, and infinite for the flat prior."""
+    return np.inf if sd == np.inf else checks.number("intercept_sd", sd, above=0)
+
+
+def _checked_labels(y: Any, n_rows: int) -> np.ndarray:
+    labels = checks.floats("y", y)
+    if labels.shape != (n_rows,):
+        raise ValueError(f"y must have shape ({n_rows},), one label per row; got {labels.shape}.")
+    wrong = np.flatnonzero((np.abs(labels) != 1) & ~np.isnan(labels))
+    if len(wrong):
+        raise ValueError(
+            f"Labels in y must be +1, -1, or NaN for unlabelled; row {wrong[0]} has "
+            f"{labels[wrong[0]]:g}. Recode them, or use MEDClassifier, which takes any labels."
+        )
+    return labels
+
+
+def _expected_roughness(posterior: MEDPosterior) -> float:
+    """E[θᵀMθ] = μᵀMμ + tr(MG⁻¹)."""
+    assert posterior.batch is not None
+    M = posterior.batch.roughness
+    return float(posterior.mean @ M @ posterior.mean + np.sum(M * posterior.covariance))
+
+
+def _binding_beta(at: Any, nu: float) -> float:
+    """The root of (ν − β) E[θᵀMθ] − 1, which falls with β; or 0 if the constraint is slack."""
+    from scipy.optimize import brentq  # slow to import, and needed here alone
+
+    def excess(beta: float) -> float:
+        return (nu - beta) * _expected_roughness(at(beta)) - 1
+
+    return brentq(excess, 0, nu, xtol=1e-300, rtol=1e-13, maxiter=500) if excess(0) > 0 else 0.0

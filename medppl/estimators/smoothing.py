@@ -1,0 +1,96 @@
+"""`beta="auto"`: which graph to smooth along, and how hard, judged by held-out error."""
+
+from functools import cached_property
+
+import numpy as np
+from scipy import sparse
+
+from medppl.conjugate.graph import knn_laplacian
+from medppl.conjugate.kernels import Kernel, Rows, dot, stack
+from medppl.conjugate.linalg import add_diagonal
+
+GRAPH_ROWS = 2_000
+JUDGED_LABELS = 300
+COMPONENTS = 5
+GRAPHS = ("L", "L²", "L² of the leading components")
+STRENGTHS = (0.3, 3.0, 30.0, 300.0)  # β times the prior variance of the score
+# One batch shows little of what smoothing gains over a stream, so a near tie goes to smoothing.
+BENEFIT_OF_DOUBT = 1.02
+LEAST_MARGIN = 3.0
+N_CANDIDATES = 1 + len(GRAPHS) * len(STRENGTHS)  # the first is no smoothing
+
+
+class Candidates:
+    """The ways of smoothing over rows X, the first few of which are labelled."""
+
+    def __init__(self, X: Rows, kernel: Kernel, n_neighbors: int) -> None:
+        self.X, self.kernel, self.n_neighbors = X, kernel, n_neighbors
+        self.variance = kernel.diagonal(X).mean() or 1.0
+
+    @cached_property
+    def _graphs(self) -> list[sparse.csr_array]:
+        plain = knn_laplacian(self.X, self.n_neighbors)
+        graphs = [plain, plain @ plain]
+        if self.X.shape[1] > COMPONENTS:
+            # Among many noisy columns neighbours are nearly arbitrary, and clusters show only here.
+            coarse = knn_laplacian(_leading_components(self.X), self.n_neighbors)
+            graphs.append(coarse @ coarse)
+        return graphs
+
+    def penalty(self, candidate: int) -> tuple[sparse.csr_array, float]:
+        """The Laplacian and β of a candidate other than the first."""
+        graph, strength = divmod(candidate - 1, len(STRENGTHS))
+        return self._graphs[graph], STRENGTHS[strength] / self.variance
+
+    def errors(
+        self, signs: np.ndarray, earlier: Rows, earlier_signs: np.ndarray, C: float
+    ) -> np.ndarray:
+        """Each candidate's squared held-out error, in a regression on this batch's ±1 `signs`.
+
+        It sums the leave-one-out error and the error on `earlier` labelled rows, which shows
+        whether smoothing carries over between batches. Smoothing turns the kernel K = UVᵀ into
+        U (I + 2β VᵀLU)⁻¹ Vᵀ.
+        """
+        n, judged = self.X.shape[0], signs.shape[1]
+        rows = stack([self.X, earlier])
+        if self.kernel.kind == "linear" and rows.shape[1] < n and not sparse.issparse(rows):
+            left = np.sqrt(self.kernel.variance) * (rows - self.X.mean(axis=0))
+            right, targets = left[:n], left[:judged].T
+        else:
+            left = self.kernel(rows, self.X)
+            left -= left[:n].mean(axis=0)
+            left -= left.mean(axis=1, keepdims=True)
+            right, targets = sparse.eye_array(n, format="csr"), np.eye(n, judged)
+        tested = np.vstack([left[:judged], left[n:]])
+
+        contrasts = signs - signs.mean(axis=1, keepdims=True)
+
+        def error(solved: np.ndarray, least_margin: float = LEAST_MARGIN) -> float:
+            gram = tested @ solved + 1  # the 1 is an intercept
+            # A regression survives any shrinkage, but a hinge whose scores cannot reach the margin
+            # even with every α at C predicts the larger class everywhere.
+            if C * np.sum(contrasts @ gram[:judged] * contrasts) < least_margin * np.sum(contrasts**2):
+                return 2.0 * (signs.size + earlier_signs.size)  # as bad as guessing
+            inverse = np.linalg.inv(add_diagonal(gram[:judged], np.clip(1 / C, 1e-3, 1)))
+            weights = signs @ inverse
+            missed = weights @ gram[judged:].T - earlier_signs
+            return float(np.sum((weights / inverse.diagonal()) ** 2) + np.sum(missed**2))
+
+        errors = np.full(N_CANDIDATES, np.inf)
+        errors[0] = BENEFIT_OF_DOUBT * error(targets, least_margin=-np.inf)
+        for index, laplacian in enumerate(self._graphs):
+            roughness = (right.T @ laplacian) @ left[:n]
+            for candidate in 1 + index * len(STRENGTHS) + np.arange(len(STRENGTHS)):
+                system = add_diagonal(2 * self.penalty(candidate)[1] * roughness, 1.0)
+                errors[candidate] = error(np.linalg.solve(system, targets))
+        return errors
+
+
+def _leading_components(X: Rows) -> np.ndarray:
+    """The rows' scores on their leading principal axes, by subspace iteration."""
+    scores = np.random.default_rng(0).normal(size=(X.shape[0], 3 * COMPONENTS))
+    for _ in range(6):
+        axes = np.linalg.qr(X.T @ (scores - scores.mean(axis=0))).Q
+        scores = dot(X, axes.T)
+    scores -= scores.mean(axis=0)
+    return scores @ np.linalg.eigh(scores.T @ scores).eigenvectors[:, -COMPONENTS:]
