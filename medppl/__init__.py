@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from medppl.conjugate.med import prior, update
     from medppl.estimators.classifiers import BayesianSVC, MEDClassifier, load
     from medppl.estimators.splitter import LabelledKFold
-    from medppl.inference.sampling import get_model, sample
+    from medppl.inference.sampling import get_model, sample, sample_model
     from medppl.inference.validation import validate
     from medppl.models.parzen import parzen_distance, parzen_factor
 
@@ -30,6 +30,7 @@ __all__ = [
     "plots",
     "prior",
     "sample",
+    "sample_model",
     "update",
     "validate",
 ]
@@ -47,6 +48,7 @@ _HOMES = {
     "parzen_factor": "models.parzen",
     "prior": "conjugate.med",
     "sample": "inference.sampling",
+    "sample_model": "inference.sampling",
     "update": "conjugate.med",
     "validate": "inference.validation",
 }

@@ -83,7 +83,7 @@ def finite(name: str, values: Any, columns: np.ndarray | None = None) -> None:
         if np.isfinite(values).all():
             return
         place = list(np.argwhere(~np.isfinite(values))[0])
-    where = f"row {place[0]}"
+    where = f"row {place[0]}" if place else "its one value"
     if len(place) == 2:
         where += f", column {place[1] if columns is None else repr(columns[place[1]])}"
     raise ValueError(

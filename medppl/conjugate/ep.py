@@ -83,6 +83,11 @@ class EPPosterior:
         """`held_out`, and the effective number of constraints that the batch imposed."""
         return self.held_out, float(self.leverage.sum())
 
+    def before_update(self) -> "EPPosterior":
+        """The last update's prior."""
+        assert self.previous is not None
+        return self.previous
+
     def __repr__(self) -> str:
         mean = np.array2string(self.mean, precision=3, threshold=6, suppress_small=True)
         return (

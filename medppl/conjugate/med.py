@@ -114,7 +114,7 @@ class MEDPosterior:
     def residuals(self) -> dict[str, float]:
         """How far each optimality condition is from holding.
 
-        With slack s_i = y_i E[f(x_i)] − E[γ_i], they are s ≥ 0, α_i s_i = 0, and for b either
+        With slack s_i = y_i E[f(x_i)] − E[γ_i], they are s ≥ 0, α_i s_i = 0, α ≥ 0, and for b either
         yᵀα = 0 or b̂ = b₀ + σ²yᵀα. Where β was solved for, E[θᵀMθ] ≤ E[λ], with equality if β > 0.
         Terms in α are relative to the largest α, and the last is relative to E[λ].
         """
@@ -127,12 +127,19 @@ class MEDPosterior:
         found = {
             "margin constraints": np.max(-slack, initial=0),
             "complementary slackness": np.max(np.abs(self.alpha * slack), initial=0) / scale,
-            "intercept balance": imbalance / scale,
+            "alpha non-negative": np.max(-self.alpha, initial=0) / scale + 0.0,
+            "label balance": imbalance / scale,
         }
         if self.beta_solved:
             excess = _expected_roughness(self) / self.lambda_mean - 1
             found["smoothness constraint"] = abs(excess) if self.beta > 0 else max(excess, 0)
         return {name: float(value) for name, value in found.items()}
+
+    def before_update(self) -> "MEDPosterior":
+        """The last update's prior, with its γ and λ: the same batch with every multiplier at 0."""
+        assert self.previous is not None
+        gaussian, intercept = self.previous.gaussian, self.previous.intercept
+        return replace(self, gaussian=gaussian, intercept=intercept, alpha=0 * self.alpha, beta=0.0)
 
     def as_prior(self) -> "MEDPosterior":
         """The same θ and b without the record of the last update."""

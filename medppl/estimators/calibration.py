@@ -13,13 +13,6 @@ def logits(scores: np.ndarray) -> np.ndarray:
     return np.concatenate([np.zeros_like(scores), scores], -1) if scores.shape[-1] == 1 else scores
 
 
-def probabilities(log_odds: np.ndarray) -> np.ndarray:
-    """softmax(logits(log_odds)) along the last axis."""
-    if log_odds.shape[-1] > 1:
-        return softmax(log_odds, axis=-1)
-    return expit(log_odds * np.array([-1.0, 1.0]))
-
-
 @dataclass(frozen=True, eq=False)
 class Calibration:
     """The latest held-out scores with their classes, and the slope a in P = softmax(a · score).
@@ -30,6 +23,12 @@ class Calibration:
     scores: np.ndarray
     codes: np.ndarray
     slope: float = 2.0
+
+    def probabilities(self, scores: np.ndarray) -> np.ndarray:
+        """The class probabilities, along the last axis."""
+        if scores.shape[-1] > 1:
+            return softmax(self.slope * scores, axis=-1)
+        return expit(scores * np.array([-self.slope, self.slope]))
 
     def extended(self, scores: np.ndarray, codes: np.ndarray) -> "Calibration":
         """The calibration with more held-out scores, of which the last WINDOW are kept."""

@@ -10,7 +10,7 @@ from sklearn.utils.validation import validate_data
 from medppl import checks
 from medppl.conjugate.kernels import Rows
 from medppl.estimators import labels
-from medppl.estimators.calibration import logits, probabilities
+from medppl.estimators.calibration import logits
 from medppl.estimators.columns import read_rows
 from medppl.estimators.state import State
 
@@ -64,7 +64,7 @@ class Predictor(ABC):
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """Class probabilities, calibrated on held-out scores, in the order of `classes_`."""
-        return probabilities(self.state_.calibration.slope * self._checked_scores(X))
+        return self.state_.calibration.probabilities(self._checked_scores(X))
 
     def predict(self, X: Any) -> np.ndarray:
         """The most probable class of each row."""

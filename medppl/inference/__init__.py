@@ -1,0 +1,1 @@
+"""Sampling, ArviZ output and validation: where the closed forms meet the NumPyro models."""

@@ -1,0 +1,44 @@
+"""ArviZ's container for draws. This is the one place where ArviZ 0.23 and 1.x differ."""
+
+import warnings
+from collections.abc import Mapping
+from importlib.metadata import version
+from types import ModuleType
+from typing import Any, TypeAlias
+
+import numpy as np
+import xarray as xr
+
+InferenceData: TypeAlias = Any  # arviz.InferenceData before ArviZ 1, and xarray.DataTree since
+
+
+def import_arviz() -> ModuleType:
+    """ArviZ, without the notice that 0.23 gives on import about the coming of 1.x."""
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):
+        import arviz
+    return arviz
+
+
+def to_arviz(
+    groups: Mapping[str, Mapping[str, np.ndarray]],
+    dims: Mapping[str, tuple[str, ...]],
+    coords: Mapping[str, Any],
+) -> InferenceData:
+    """Groups of arrays whose axes are chain, draw and then the variable's `dims`."""
+    datasets = {}
+    for group, variables in groups.items():
+        labelled = {
+            name: (("chain", "draw", *dims.get(name, _numbered(name, values))), values)
+            for name, values in variables.items()
+        }
+        dataset = xr.Dataset(labelled, attrs={"inference_library": "medppl"})
+        datasets[group] = dataset.assign_coords(
+            {dim: np.asarray(coords.get(str(dim), range(n))) for dim, n in dataset.sizes.items()}
+        )
+    if version("arviz").startswith("0."):
+        return import_arviz().InferenceData(**datasets)
+    return xr.DataTree.from_dict(datasets)
+
+
+def _numbered(name: str, values: np.ndarray) -> tuple[str, ...]:
+    return tuple(f"{name}_dim_{axis}" for axis in range(values.ndim - 2))
