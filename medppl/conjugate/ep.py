@@ -88,6 +88,10 @@ class EPPosterior:
         assert self.previous is not None
         return self.previous
 
+    def centred_on(self, mean: np.ndarray, intercept: float) -> "EPPosterior":
+        """The same spread around another mean, without the record of the last update."""
+        return EPPosterior(Gaussian(np.append(mean, intercept), self.gaussian.root))
+
     def __repr__(self) -> str:
         mean = np.array2string(self.mean, precision=3, threshold=6, suppress_small=True)
         return (

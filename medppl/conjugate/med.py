@@ -141,9 +141,9 @@ class MEDPosterior:
         gaussian, intercept = self.previous.gaussian, self.previous.intercept
         return replace(self, gaussian=gaussian, intercept=intercept, alpha=0 * self.alpha, beta=0.0)
 
-    def as_prior(self) -> "MEDPosterior":
-        """The same θ and b without the record of the last update."""
-        return MEDPosterior(self.gaussian, self.intercept, self.intercept_sd)
+    def centred_on(self, mean: np.ndarray, intercept: float) -> "MEDPosterior":
+        """The same spread around another mean, without the record of the last update."""
+        return MEDPosterior(Gaussian(mean, self.gaussian.root), intercept, self.intercept_sd)
 
     def __repr__(self) -> str:
         width = "flat" if np.isinf(self.intercept_sd) else f"sd {self.intercept_sd:.4g}"
@@ -302,7 +302,7 @@ def update_each(
                 Gaussian(theta.mean + theta.root @ w, theta.root),
                 intercept,
                 before.intercept_sd,
-                previous=before.as_prior(),
+                previous=before.centred_on(before.mean, b0),
                 batch=batch,
                 y=frozen(y),
                 alpha=frozen(alpha),

@@ -10,7 +10,6 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 from sklearn.base import BaseEstimator, ClassifierMixin
-from sklearn.utils import Tags
 
 from medppl import checks
 from medppl.conjugate.basis import Basis
@@ -142,16 +141,11 @@ class StreamingClassifier(Predictor, ClassifierMixin, BaseEstimator):
     def __sklearn_is_fitted__(self) -> bool:
         return "_state" in vars(self)
 
-    def __sklearn_tags__(self) -> Tags:
-        tags = super().__sklearn_tags__()
-        tags.input_tags.sparse = True
-        return tags
-
     def _scores(self, rows: Rows) -> np.ndarray:
         return self.state_.scores(rows)
 
-    def _variances(self, rows: Rows) -> np.ndarray:
-        return self.state_.variances(rows)
+    def _latent(self, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
+        return self.state_.scores(rows), self.state_.variances(rows)
 
     def _linear_weights(self) -> tuple[np.ndarray, np.ndarray]:
         if self.state_.basis is not None:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 from sklearn.exceptions import NotFittedError
+from sklearn.utils import ClassifierTags, InputTags, Tags, TargetTags
 from sklearn.utils.validation import validate_data
 
 from medppl import checks
@@ -16,7 +17,7 @@ from medppl.estimators.state import State
 
 
 class Predictor(ABC):
-    """Subclasses give the latent score's mean and variance, with a column per posterior."""
+    """Subclasses give the decision scores and the latent moments, with a column per posterior."""
 
     _state: State
     unlabeled: Any
@@ -25,7 +26,7 @@ class Predictor(ABC):
     def _scores(self, rows: Rows) -> np.ndarray: ...
 
     @abstractmethod
-    def _variances(self, rows: Rows) -> np.ndarray: ...
+    def _latent(self, rows: Rows) -> tuple[np.ndarray, np.ndarray]: ...
 
     @property
     def state_(self) -> State:
@@ -53,14 +54,18 @@ class Predictor(ABC):
             raise AttributeError("feature_names_in_ exists only after fitting on named columns.")
         return self.state_.feature_names
 
+    def __sklearn_tags__(self) -> Tags:
+        inputs, target = InputTags(sparse=True), TargetTags(required=True)
+        return Tags("classifier", target, classifier_tags=ClassifierTags(), input_tags=inputs)
+
     def decision_function(self, X: Any) -> np.ndarray:
         """The mean score: of shape (n,) and positive for `classes_[1]`, or (n, classes)."""
         return _squeezed(self._checked_scores(X))
 
     def latent_mean_and_variance(self, X: Any) -> tuple[np.ndarray, np.ndarray]:
         """The posterior mean and variance of the score f(x), shaped as `decision_function`."""
-        rows = self._read(X)
-        return _squeezed(self._scores(rows)), _squeezed(self._variances(rows))
+        mean, variance = self._latent(self._read(X))
+        return _squeezed(mean), _squeezed(variance)
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """Class probabilities, calibrated on held-out scores, in the order of `classes_`."""

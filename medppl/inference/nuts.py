@@ -39,7 +39,6 @@ class Sampler:
     """NUTS on `potential(z, data)`, where z is a vector in roughly whitened coordinates."""
 
     potential: Callable[[jax.Array, Any], jax.Array]
-    adapt_mass: bool = False
     target_accept: float = 0.8
     max_depth: int = 10
 
@@ -84,7 +83,7 @@ class Sampler:
             z,
             warmup,
             step_size=0.3,
-            adapt_mass_matrix=self.adapt_mass,
+            adapt_mass_matrix=False,
             target_accept_prob=self.target_accept,
             trajectory_length=None,
             max_tree_depth=self.max_depth,

@@ -1,0 +1,58 @@
+"""The real data sets and how they are split. docs/benchmarks.md describes the files."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+
+DATA = Path(os.environ.get("MEDPPL_DATA", "data"))
+
+
+def isolet_stream(letters=False):
+    """24 batches of five blocks, the first labelled, and the test rows."""
+    data = np.load(DATA / "isolet.npz")
+    X, block, test = data["X"].astype(float), data["block"], data["is_test"]
+    y = (data["y"] if letters else data["y"] <= 13).astype(float)
+    shown = np.where(block % 5 == 0, y, np.nan)
+    return [(X[block // 5 == t], shown[block // 5 == t]) for t in range(24)], X[test], y[test]
+
+
+def semi_supervised(name):
+    """(X, the labels shown, the test rows, all labels) for each of the 12 official splits."""
+    data = np.load(DATA / f"ssl_{name}.npz")
+    X, y = data["X"].astype(float), data["y"].ravel().astype(float)
+    for labelled, test in zip(data["labeled_100"], data["unlabeled_100"], strict=True):
+        shown = np.full(len(y), np.nan)
+        shown[labelled] = y[labelled]
+        yield X, shown, test, y
+
+
+def heart():
+    """(source X, source y, target X, target y) with each hospital in turn as the target."""
+    data = np.load(DATA / "heart_4sites.npz")
+    X = data["X"].astype(float)
+    cholesterol = list(data["feature_names"]).index("chol")
+    X[X[:, cholesterol] == 0, cholesterol] = np.nan
+    return _each_group(np.where(np.isnan(X), np.nanmedian(X, axis=0), X), data["y"] > 0, data["group"])
+
+
+def shoulder():
+    """Each subject in turn as the target; even against odd exercises."""
+    data = np.load(DATA / "shoulder_watch.npz")
+    return _each_group(data["X"].astype(float), data["y"] % 2 == 1, data["group"])
+
+
+def gas(pairs=((1, 2), (1, 3), (2, 4), (3, 5), (4, 5))):
+    """Batch 1 as the source and each later batch as a target, for each pair of gases."""
+    data = np.load(DATA / "gas_drift.npz")
+    X, y, group = data["X"].astype(float), data["y"], data["group"]
+    for pair in pairs:
+        source = np.isin(y, pair) & (group == 1)
+        for batch in (2, 3, 4):
+            target = np.isin(y, pair) & (group == batch)
+            yield X[source], y[source] == pair[1], X[target], y[target] == pair[1]
+
+
+def _each_group(X, y, group):
+    for target in (group == each for each in np.unique(group)):
+        yield X[~target], y[~target], X[target], y[target]

@@ -1,0 +1,63 @@
+"""The pdf-matching paper's two methods, which move all the weights (θ, b) to lower J.
+
+`rows` are the target's features with a column of ones, and `weights` has a column per posterior.
+"""
+
+import numpy as np
+
+from medppl.adaptation.reference import Reference
+from medppl.estimators.calibration import logits
+
+MAX_STEPS = 100
+LEAST_GAIN = 1e-3  # a step that lowers J by less than this share is the last
+MAX_ROUNDS = 20
+SETTLED = 0.005  # boosting stops when a round changes the class of fewer rows than this share
+
+
+def descend(rows: np.ndarray, weights: np.ndarray, reference: Reference) -> np.ndarray:
+    """w ← w − η∇J (the paper's equation 8), with η found by backtracking.
+
+    No step moves the scores by more than a bandwidth, so the descent stays in its basin.
+    """
+    scores = rows @ weights
+    value, slopes = reference.distance(scores, reference.balance)
+    reach = 1.0
+    for _ in range(MAX_STEPS):
+        direction = -rows.T @ slopes
+        change = rows @ direction
+        size = np.sqrt(np.mean((change / reference.bandwidth) ** 2))
+        while size > 0 and reach > 1e-4:
+            rate = reach / size
+            new_value, slopes = reference.distance(scores + rate * change, reference.balance)
+            if new_value <= value - rate * np.sum(direction**2) / 4:
+                break
+            reach /= 2
+        else:
+            break
+        weights, scores = weights + rate * direction, scores + rate * change
+        if value - new_value < LEAST_GAIN * value:
+            break
+        value, reach = new_value, min(2 * reach, 1.0)
+    return weights
+
+
+def boost(
+    rows: np.ndarray, weights: np.ndarray, reference: Reference, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    """The paper's Algorithm 1, from the trained `weights` (step 1): the combined and last weights."""
+    pseudo_classes = logits(rows @ weights).argmax(axis=1)  # step 2
+    boundaries = []
+    for _ in range(MAX_ROUNDS):
+        subset = _rebalanced(pseudo_classes, reference.balance, rng)  # step 3
+        weights = descend(rows[subset], weights, reference)  # step 4
+        boundaries.append(weights)
+        previous, pseudo_classes = pseudo_classes, logits(rows @ weights).argmax(axis=1)  # step 5
+        if len(boundaries) >= 3 and np.mean(pseudo_classes != previous) < SETTLED:  # step 6
+            break
+    return np.mean(boundaries, axis=0), weights  # step 7
+
+
+def _rebalanced(classes: np.ndarray, balance: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """A resample, as large as the target, with the classes that are present in these proportions."""
+    chances = balance[classes] / np.bincount(classes)[classes]
+    return rng.choice(len(classes), len(classes), p=chances / chances.sum())
