@@ -33,7 +33,9 @@ def heart():
     X = data["X"].astype(float)
     cholesterol = list(data["feature_names"]).index("chol")
     X[X[:, cholesterol] == 0, cholesterol] = np.nan
-    return _each_group(np.where(np.isnan(X), np.nanmedian(X, axis=0), X), data["y"] > 0, data["group"])
+    return _each_group(
+        np.where(np.isnan(X), np.nanmedian(X, axis=0), X), data["y"] > 0, data["group"]
+    )
 
 
 def shoulder():

@@ -72,7 +72,9 @@ def adapt(
     def reweighted(weights: np.ndarray, **more: Any) -> AdaptedClassifier:
         moved = with_weights(state, weights)
         after = moved.scores(rows)
-        shares = np.bincount(logits(after).argmax(axis=1), minlength=len(state.classes)) / len(after)
+        shares = np.bincount(logits(after).argmax(axis=1), minlength=len(state.classes)) / len(
+            after
+        )
         unchanged = Correction(moved, np.ones_like(after[:1]), np.zeros_like(after[:1]))
         mix = reference.balance if method == "descent" else shares
         return result([unchanged], after, mix, {"mean": shares}, **more)

@@ -26,7 +26,7 @@ class Correction:
 
 @dataclass(frozen=True, eq=False)
 class Match:
-    """Samples of the scores that were matched, for plots, the reference's classes, and their mix."""
+    """For plots: samples of the scores matched, the reference's classes and their mix."""
 
     reference: np.ndarray
     codes: np.ndarray
@@ -92,7 +92,9 @@ class AdaptedClassifier(Predictor):
         for each in self.corrections:
             f, g, c = each.state.scores(rows), each.gain, each.offset
             first += (f * g.sum(0) + c.sum(0)) / self._n_draws
-            second += (f**2 * (g**2).sum(0) + 2 * f * (g * c).sum(0) + (c**2).sum(0)) / self._n_draws
+            second += (
+                f**2 * (g**2).sum(0) + 2 * f * (g * c).sum(0) + (c**2).sum(0)
+            ) / self._n_draws
         return first, np.maximum(second - first**2, 0)
 
     @property

@@ -44,7 +44,7 @@ def descend(rows: np.ndarray, weights: np.ndarray, reference: Reference) -> np.n
 def boost(
     rows: np.ndarray, weights: np.ndarray, reference: Reference, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The paper's Algorithm 1, from the trained `weights` (step 1): the combined and last weights."""
+    """The paper's Algorithm 1, from trained `weights` (step 1): the combined and last weights."""
     pseudo_classes = logits(rows @ weights).argmax(axis=1)  # step 2
     boundaries = []
     for _ in range(MAX_ROUNDS):
@@ -58,6 +58,6 @@ def boost(
 
 
 def _rebalanced(classes: np.ndarray, balance: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """A resample, as large as the target, with the classes that are present in these proportions."""
+    """A resample, as large as the target, with the classes present in these proportions."""
     chances = balance[classes] / np.bincount(classes)[classes]
     return rng.choice(len(classes), len(classes), p=chances / chances.sum())

@@ -15,11 +15,9 @@ from medppl.estimators import labels
 from medppl.models.drift import SQUASH_SCALE
 
 SAME_BALANCE = 0.7  # prior probabilities
-UNSEEN_DRIFT = 0.2
+UNSEEN_DRIFT = 0.2  # of a drift that the features do not show; it falls as they move
+RESCALED = 0.6  # of a change in every column, once they have moved by more than their spread
 NARROW = 0.03  # the prior scale of an offset or a log gain that is all but absent
-HF=1.06
-KD=.5
-PR=.6
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,12 +39,15 @@ class Hypothesis:
 class Problem:
     """The reference and the target's views, in units where each column's classes straddle zero."""
 
-    def __init__(self, reference: Reference, views: list[np.ndarray]) -> None:
-        self.reference, self.views = reference, views
+    def __init__(self, reference: Reference, views: list[np.ndarray], movement: Movement) -> None:
+        self.reference, self.views, self.movement = reference, views, movement
         n_classes = len(reference.balance)
         own = labels.signs(reference.codes, n_classes).T > 0
         sides = [np.ma.array(reference.scores, mask=mask) for mask in (own, ~own)]
-        (low, high), variances = (s.mean(axis=0).data for s in sides), [s.var(axis=0).data for s in sides]
+        (low, high), variances = (
+            (s.mean(axis=0).data for s in sides),
+            [s.var(axis=0).data for s in sides],
+        )
         self.origin = (low + high) / 2
         self.unit = np.sqrt(np.mean(variances, axis=0) + (high - low) ** 2 / 4)
         self.class_sd = np.sqrt(np.mean(variances, axis=0)) / self.unit
@@ -60,19 +61,22 @@ class Problem:
         n_target = len(views[0])
         squashed = np.tanh(self.points.reshape(-1, len(self.unit)) / SQUASH_SCALE)
         mixed = np.repeat(reference.balance, self.points.shape[1]) / self.points.shape[1]
-        self.bandwidth = np.full(len(self.unit), HF * 0.5 * min(n_target, reference.size) ** -0.2)
+        # Silverman's rule, halved where the features have not moved and fine detail can be trusted.
+        width = np.tanh(1 / SQUASH_SCALE) * min(n_target, reference.size) ** -0.2
+        self.bandwidth = np.full(len(self.unit), width if movement.size else width / 2)
         gaps = (squashed[:, None] - squashed) / self.bandwidth
         similarity = np.einsum("i,ijk,j->k", mixed, np.exp(-(gaps**2) / 4), mixed)  # J₀ / κ(0)
         own_distance = similarity / (np.sqrt(4 * np.pi) * self.bandwidth)
         self.weight = 1 / (2 * own_distance * (1 / n_target + 1 / reference.size))
         self.expected_misfit = float(np.sum(np.maximum((1 / similarity - 1) / 2, 0.5)))  # E[wJ]
 
-    def hypotheses(self, movement: Movement) -> Iterator[Hypothesis]:
+    def hypotheses(self) -> Iterator[Hypothesis]:
         """Every pairing of a kind of drift with the same or a new class balance."""
+        movement = self.movement
         moved = movement.size**2
-        rescaled = PR * moved / (moved + 1) if len(self.views) > 1 else 0.0
+        rescaled = RESCALED * moved**2 / (moved**2 + 1) if len(self.views) > 1 else 0.0
         unseen = (1 - rescaled) * UNSEEN_DRIFT / (1 + 10 * moved)
-        offset = NARROW * self.class_sd + KD * movement.score_shift / self.unit + 1e-3
+        offset = NARROW * self.class_sd + movement.score_shift / self.unit + 1e-3
         gain = NARROW + min(0.3 * movement.size, 0.6)
         drifts = [
             ("as the features moved" if moved else "none", 1 - rescaled - unseen, 0, offset, gain),
@@ -95,6 +99,7 @@ class Problem:
                 "target": target,
                 "reference": self.points,
                 "anchors": anchors,
+                "offset_df": 3.0 if drift.startswith("any") else 30.0,
                 "offset_scale": np.broadcast_to(offset_scale, centre.shape),
                 "gain_sd": gain_sd,
                 "bandwidth": self.bandwidth,
@@ -118,15 +123,20 @@ class Problem:
         source, ones = self.reference.balance, np.ones(target.shape[1])
         yield 0 * ones, ones, source
         likely = np.argsort(np.sum((self.class_means - source @ anchors) ** 2, axis=1))[:3]
-        for balance in [source, *(0.2 * source + 0.8 * np.eye(len(source))[likely])[: 3 * new_balance]]:
+        for balance in [
+            source,
+            *(0.2 * source + 0.8 * np.eye(len(source))[likely])[: 3 * new_balance],
+        ]:
             mean = balance @ self.class_means
-            ratio = np.sqrt(balance @ self.class_squares - mean**2 + 1e-12) / (target.std(0) + 1e-12)
+            ratio = np.sqrt(balance @ self.class_squares - mean**2 + 1e-12) / (
+                target.std(0) + 1e-12
+            )
             gain = np.exp(np.clip(np.log(ratio), -4 * gain_sd, 4 * gain_sd))
             yield mean - balance @ anchors - gain * target.mean(axis=0), gain, balance
 
 
 def _quantiles(scores: np.ndarray, count: int) -> np.ndarray:
-    """The means of `count` equal slices of each sorted column: as good a sample, for a wide kernel."""
+    """The means of `count` equal slices of each sorted column. A wide kernel sees no change."""
     totals = np.cumsum(np.pad(np.sort(scores, axis=0), ((1, 0), (0, 0))), axis=0)
     edges, steps = np.linspace(0, len(scores), count + 1), np.arange(len(totals))
     sums = np.column_stack([np.diff(np.interp(edges, steps, column)) for column in totals.T])

@@ -34,10 +34,12 @@ class Mode:
     weight: float = 0.0
 
     def sample(self, run: Run, rng: np.random.Generator) -> tuple[dict, dict]:
-        """NUTS from points around the mode: the draws of each site, and the sampler's statistics."""
+        """NUTS from points around the mode: each site's draws, and the sampler's statistics."""
         data = self.centre, self.scale, self.hypothesis.arguments
         starts = rng.normal(size=(run.chains, len(self.centre))) / 2
-        z, stats = Sampler(_whitened_potential, target_accept=0.85, max_depth=5).run(data, starts, run, rng)
+        z, stats = Sampler(_whitened_potential, target_accept=0.85, max_depth=5).run(
+            data, starts, run, rng
+        )
         columns = self.hypothesis.centre.size
         return _sites(self.centre + z @ self.scale.T, columns, np), stats
 
@@ -47,7 +49,9 @@ class Mode:
         return -np.sum(z**2, axis=0) / 2 - np.linalg.slogdet(self.scale).logabsdet
 
 
-def find_modes(problem: Problem, hypotheses: list[Hypothesis], rng: np.random.Generator) -> list[Mode]:
+def find_modes(
+    problem: Problem, hypotheses: list[Hypothesis], rng: np.random.Generator
+) -> list[Mode]:
     """The modes that matter, heaviest first, weighted by evidence and not by how often found."""
     with jax.enable_x64(True):
         found = [(h, _climb(h, _point(*start))) for h in hypotheses for start in h.starts]
@@ -79,7 +83,11 @@ def _sites(x: Any, columns: int, xp: Any) -> dict[str, Any]:
     """The inverse of `_point`, along the last axis, in NumPy or in JAX."""
     offset, log_gain, log_odds = xp.split(x, [columns, 2 * columns], axis=-1)
     odds = xp.exp(xp.concatenate([0 * offset[..., :1], log_odds], axis=-1))
-    return {"offset": offset, "gain": xp.exp(log_gain), "balance": odds / odds.sum(-1, keepdims=True)}
+    return {
+        "offset": offset,
+        "gain": xp.exp(log_gain),
+        "balance": odds / odds.sum(-1, keepdims=True),
+    }
 
 
 def _potential(x: jax.Array, arguments: dict[str, Any]) -> jax.Array:
@@ -121,7 +129,10 @@ def _climb(hypothesis: Hypothesis, start: np.ndarray) -> np.ndarray:
         return value, stride * gradient
 
     options = {"maxiter": 100, "gtol": 1e-3, "ftol": 1e-7}
-    return start + stride * minimize(objective, 0 * start, jac=True, method="L-BFGS-B", options=options).x
+    return (
+        start
+        + stride * minimize(objective, 0 * start, jac=True, method="L-BFGS-B", options=options).x
+    )
 
 
 def _laplace_scale(hypothesis: Hypothesis, x: np.ndarray) -> np.ndarray:

@@ -24,7 +24,12 @@ DIMS = {"offset": ("score",), "gain": ("score",), "balance": ("class",)}
 
 
 def infer_drift(
-    state: State, reference: Reference, rows: Rows, scores: np.ndarray, run: Run, rng: np.random.Generator
+    state: State,
+    reference: Reference,
+    rows: Rows,
+    scores: np.ndarray,
+    run: Run,
+    rng: np.random.Generator,
 ) -> dict[str, Any]:
     """The corrections, the corrected scores and balance in the heaviest mode, and the summaries."""
     scaled = state.scaler(rows)
@@ -33,13 +38,16 @@ def infer_drift(
     if movement.size and (scaler := restandardiser(state, reference, scaled)):
         states.append(replace(state, scaler=scaler))
         views.append(states[1].scores(rows))
-    problem = Problem(reference, views)
-    modes = find_modes(problem, list(problem.hypotheses(movement)), rng)
+    problem = Problem(reference, views, movement)
+    modes = find_modes(problem, list(problem.hypotheses()), rng)
 
     coords = {"class": state.classes, "score": state.classes[-len(state.posteriors) :]}
-    sampled, summaries, idata = [], [], []
+    sampled: list[dict[str, np.ndarray]] = []
+    summaries, idata = [], []
     for mode in modes:
-        sites, stats = mode.sample(replace(run, draws=max(run.draws // 4, 4)) if sampled else run, rng)
+        sites, stats = mode.sample(
+            replace(run, draws=max(run.draws // 4, 4)) if sampled else run, rng
+        )
         with np.errstate(all="ignore"):
             rhat = np.max([np.max(split_gelman_rubin(each)) for each in sites.values()])
         h = mode.hypothesis
@@ -66,12 +74,19 @@ def infer_drift(
 
     shares = np.concatenate([sites["balance"] for sites in sampled])
     weights = np.concatenate(
-        [np.full(len(s["gain"]), m.weight / len(s["gain"])) for m, s in zip(modes, sampled, strict=True)]
+        [
+            np.full(len(s["gain"]), m.weight / len(s["gain"]))
+            for m, s in zip(modes, sampled, strict=True)
+        ]
     )
-    lower, upper = np.quantile(shares, [0.025, 0.975], axis=0, weights=weights, method="inverted_cdf")
+    lower, upper = np.quantile(
+        shares, [0.025, 0.975], axis=0, weights=weights, method="inverted_cdf"
+    )
     best = {name: x.mean(axis=0) for name, x in sampled[0].items()}
     return {
-        "corrections": [Correction(states[v], *np.concatenate(p, axis=1)) for v, p in parts.items()],
+        "corrections": [
+            Correction(states[v], *np.concatenate(p, axis=1)) for v, p in parts.items()
+        ],
         "after": best["gain"] * views[modes[0].hypothesis.view] + best["offset"],
         "mix": best["balance"],
         "shares": {"mean": weights @ shares, "2.5%": lower, "97.5%": upper},

@@ -48,7 +48,7 @@ class Design:
         return add_precision(self.root, weighted_gram(self.X, tau))
 
     def cavities(self, tau: np.ndarray, nu: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The mean and variance of each score given every site exp(ν_j f_j − ½τ_j f_j²) but its own.
+        """Each score's mean and variance given every site exp(ν_j f_j − ½τ_j f_j²) but its own.
 
         Scores are measured from their prior means.
         """

@@ -65,7 +65,9 @@ def _newton_step(
         step = _solve_rows(gram, precision, curvature[active], rows.scores(grad_w), grad_b)
         return rows.pull(step[:-1]) - grad_w, step[-1]
     system = np.empty((p + 1, p + 1))
-    system[:p, :p] = add_diagonal(design.root.T @ weighted_gram(design.X, curvature) @ design.root, 1)
+    system[:p, :p] = add_diagonal(
+        design.root.T @ weighted_gram(design.X, curvature) @ design.root, 1
+    )
     system[p, :p] = system[:p, p] = design.pull(curvature)
     system[p, p] = curvature.sum() + precision
     step = -np.linalg.solve(system, np.append(grad_w, grad_b))
@@ -151,7 +153,6 @@ def solve_margins(
         f"The margin solver did not converge (max_iter={max_iter}). Standardise the columns of X, "
         "lower C, or raise max_iter."
     )
-
 
 
 def _dual_newton(

@@ -65,7 +65,7 @@ class MEDPosterior:
     @property
     def support(self) -> np.ndarray:
         """The support vectors: positions in the batch's X of the rows with α > 0."""
-        labelled = self.batch.labelled if self.batch else []
+        labelled = self.batch.labelled if self.batch else np.zeros(0, dtype=bool)
         return np.flatnonzero(labelled)[self.alpha > 0]
 
     @property
@@ -115,8 +115,8 @@ class MEDPosterior:
         """How far each optimality condition is from holding.
 
         With slack s_i = y_i E[f(x_i)] − E[γ_i], they are s ≥ 0, α_i s_i = 0, α ≥ 0, and for b either
-        yᵀα = 0 or b̂ = b₀ + σ²yᵀα. Where β was solved for, E[θᵀMθ] ≤ E[λ], with equality if β > 0.
-        Terms in α are relative to the largest α, and the last is relative to E[λ].
+        yᵀα = 0 or b̂ = b₀ + σ²yᵀα. Where β was solved for, E[θᵀMθ] ≤ E[λ], with equality if
+        β > 0. Terms in α are relative to the largest α, and the last is relative to E[λ].
         """
         if self.previous is None or self.batch is None:
             return {}
@@ -127,13 +127,13 @@ class MEDPosterior:
         found = {
             "margin constraints": np.max(-slack, initial=0),
             "complementary slackness": np.max(np.abs(self.alpha * slack), initial=0) / scale,
-            "alpha non-negative": np.max(-self.alpha, initial=0) / scale + 0.0,
+            "alpha non-negative": np.max(-self.alpha, initial=0) / scale,
             "label balance": imbalance / scale,
         }
         if self.beta_solved:
             excess = _expected_roughness(self) / self.lambda_mean - 1
             found["smoothness constraint"] = abs(excess) if self.beta > 0 else max(excess, 0)
-        return {name: float(value) for name, value in found.items()}
+        return {name: abs(float(value)) for name, value in found.items()}
 
     def before_update(self) -> "MEDPosterior":
         """The last update's prior, with its γ and λ: the same batch with every multiplier at 0."""
@@ -191,7 +191,9 @@ def prior(
     centre = np.zeros(p) if mean is None else checks.array("mean", mean, (p,))
     root = precision_root(1.0 if precision is None else precision, p)
     return MEDPosterior(
-        Gaussian(centre, root), checks.number("intercept", intercept), checked_intercept_sd(intercept_sd)
+        Gaussian(centre, root),
+        checks.number("intercept", intercept),
+        checked_intercept_sd(intercept_sd),
     )
 
 

@@ -41,7 +41,9 @@ class Calibration:
 
 def _fitted_slope(scores: np.ndarray, codes: np.ndarray, slope: float) -> float:
     """The mode of the slope under a Gamma(2, ½) prior, which keeps it positive and finite."""
-    gaps = np.ascontiguousarray((logits(scores) - logits(scores)[np.arange(len(codes)), codes, None]).T)
+    gaps = np.ascontiguousarray(
+        (logits(scores) - logits(scores)[np.arange(len(codes)), codes, None]).T
+    )
     low, high = 0.0, np.inf
     for _ in range(100):
         chances = softmax(slope * gaps, axis=0)

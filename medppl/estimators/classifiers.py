@@ -39,17 +39,20 @@ class MEDClassifier(StreamingClassifier):
 
 
 class BayesianSVC(StreamingClassifier):
-    __doc__ = f"""The Bayesian SVM: MED's priors, conditioned on the margins, by expectation propagation.
+    __doc__ = f"""The Bayesian SVM: MED's priors, conditioned on the margins.
 
-    Labels add precision, so uncertainty shrinks and earlier batches are not forgotten. Any C > 0
-    works. By default it is 1, and higher for a kernel over many columns.
+    The update is expectation propagation. Labels add precision, so uncertainty shrinks and earlier
+    batches are not forgotten. Any C > 0 works. By default it is 1, and higher for a kernel over
+    many columns.
     {_PARAMETERS}"""
 
     _update_each = staticmethod(ep.update_each)  # type: ignore[assignment]
     _forgets = False
 
     def _priors(self, rank: int, sd: float, count: int) -> tuple[Posterior, ...]:
-        sds = np.append(np.full(rank, sd), checks.number("intercept_sd", self.intercept_sd, above=0))
+        sds = np.append(
+            np.full(rank, sd), checks.number("intercept_sd", self.intercept_sd, above=0)
+        )
         return (ep.EPPosterior(Gaussian(np.zeros(rank + 1), np.diag(sds))),) * count
 
     def _defaults(self, unit_kernel: Kernel | None, rows: Rows) -> tuple[float, float]:

@@ -13,7 +13,9 @@ from medppl.conjugate.kernels import Rows, dense
 def column_names(X: Any) -> np.ndarray | None:
     """A data frame's column names, if they are all strings."""
     names = list(getattr(X, "columns", []))
-    return np.array(names, dtype=object) if names and all(isinstance(n, str) for n in names) else None
+    return (
+        np.array(names, dtype=object) if names and all(isinstance(n, str) for n in names) else None
+    )
 
 
 def read_rows(X: Any, min_rows: int = 0) -> Rows:

@@ -73,7 +73,7 @@ def encode(codes: np.ndarray, labels: list[Any], classes: np.ndarray) -> np.ndar
 
 
 def signs(codes: np.ndarray, n_classes: int) -> np.ndarray:
-    """±1 for one class against the rest: a row per class, or with two classes the second's alone."""
+    """±1 for one class against the rest: a row per class, or of two classes the second's."""
     return np.where(codes == np.arange(n_classes)[int(n_classes == 2) :, None], 1.0, -1.0)
 
 
@@ -90,7 +90,7 @@ def _is_blank(label: Any, marker: Any) -> bool:
 def _phantom(labels: list[Any]) -> str | None:
     """Why one of the labels may not be a class, if there is a reason."""
     words = [label for label in labels if isinstance(label, str)]
-    suspects = [word for word in words if word.strip().lower() in MARKER_WORDS]
+    suspects: list[Any] = [word for word in words if word.strip().lower() in MARKER_WORDS]
     if -1 in labels and all(not isinstance(x, Real) or x == -1 or float(x) >= 0 for x in labels):
         suspects.append(-1)
     if suspects and len(labels) > 2:

@@ -16,7 +16,12 @@ NOVELTY_ALLOWED, NOVELTY_ALARM = 0.1, 8.0
 
 
 def make_room(
-    state: State, labelled: Rows, unlabelled: Rows, max_rank: int, forgets: bool, rng: np.random.Generator
+    state: State,
+    labelled: Rows,
+    unlabelled: Rows,
+    max_rank: int,
+    forgets: bool,
+    rng: np.random.Generator,
 ) -> State:
     """The state with its basis, and the posteriors in it, ready for a batch's rows.
 

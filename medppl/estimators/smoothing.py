@@ -69,7 +69,9 @@ class Candidates:
             gram = tested @ solved + 1  # the 1 is an intercept
             # A regression survives any shrinkage, but a hinge whose scores cannot reach the margin
             # even with every α at C predicts the larger class everywhere.
-            if C * np.sum(contrasts @ gram[:judged] * contrasts) < least_margin * np.sum(contrasts**2):
+            if C * np.sum(contrasts @ gram[:judged] * contrasts) < least_margin * np.sum(
+                contrasts**2
+            ):
                 return 2.0 * (signs.size + earlier_signs.size)  # as bad as guessing
             inverse = np.linalg.inv(add_diagonal(gram[:judged], np.clip(1 / C, 1e-3, 1)))
             weights = signs @ inverse
@@ -80,7 +82,7 @@ class Candidates:
         errors[0] = BENEFIT_OF_DOUBT * error(targets, least_margin=-np.inf)
         for index, laplacian in enumerate(self._graphs):
             roughness = (right.T @ laplacian) @ left[:n]
-            for candidate in 1 + index * len(STRENGTHS) + np.arange(len(STRENGTHS)):
+            for candidate in range(1 + index * len(STRENGTHS), 1 + (index + 1) * len(STRENGTHS)):
                 system = add_diagonal(2 * self.penalty(candidate)[1] * roughness, 1.0)
                 errors[candidate] = error(np.linalg.solve(system, targets))
         return errors

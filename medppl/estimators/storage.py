@@ -35,7 +35,9 @@ RECORDS = {
 }
 
 
-def write(path: str | os.PathLike[str], kind: str, parameters: dict[str, Any], state: State) -> None:
+def write(
+    path: str | os.PathLike[str], kind: str, parameters: dict[str, Any], state: State
+) -> None:
     """Write the file beside its target and then rename it, so that a failure loses nothing."""
     arrays: dict[int, tuple[str, np.ndarray]] = {}
     manifest = {
@@ -112,7 +114,9 @@ def _encode(value: Any, arrays: dict[int, tuple[str, np.ndarray]]) -> Any:
         parts = value.data, value.indices, value.indptr
         return {"csr": _encode(parts, arrays), "shape": _encode(value.shape, arrays)}
     if type(value) in RECORDS.values():
-        fields = {f.name: _encode(getattr(value, f.name), arrays) for f in dataclasses.fields(value)}
+        fields = {
+            f.name: _encode(getattr(value, f.name), arrays) for f in dataclasses.fields(value)
+        }
         return {"record": type(value).__name__, "fields": fields}
     what = "a callable kernel" if callable(value) else repr(value)
     raise ValueError(f"save cannot store {what}, as the file holds only data. Use pickle instead.")

@@ -15,7 +15,7 @@ BATCHES_PER_CHAIN = 25
 
 @dataclass(frozen=True)
 class Comparison:
-    """For a family of quantities: the sampled less the claimed values, and the Monte Carlo errors."""
+    """For a family of quantities: sampled less claimed values, and their Monte Carlo errors."""
 
     check: str
     labels: list[str]
@@ -39,7 +39,9 @@ def compare_med(
         _of_draws("theta mean", labels, values),
         _of_batch_means("theta covariance", labels + pairs, second_moments),
         _of_draws("b mean", ["b"], sites["b"][..., None] - claim.intercept),
-        _of_draws("gamma mean", [f"gamma[{r}]" for r in rows], sites["gamma"] - claim.gamma_mean[rows]),
+        _of_draws(
+            "gamma mean", [f"gamma[{r}]" for r in rows], sites["gamma"] - claim.gamma_mean[rows]
+        ),
         _of_draws("lambda mean", ["lambda"], sites["lambda"][..., None] - claim.lambda_mean),
     ]
     return [each for each in found if each.labels]
@@ -54,7 +56,10 @@ def compare_ep(
     labels, values = _standardised(joint, claim, with_ones(claim.batch.X_labelled), names, rng)
     variance = _of_draws("sd", labels, (values - values.mean(axis=(0, 1))) ** 2)
     sd = np.sqrt(variance.gaps) + 1e-300
-    return [_of_draws("mean", labels, values), Comparison("sd", labels, sd - 1, variance.errors / (2 * sd))]
+    return [
+        _of_draws("mean", labels, values),
+        Comparison("sd", labels, sd - 1, variance.errors / (2 * sd)),
+    ]
 
 
 def n_batches(chains: int, draws: int) -> int:
@@ -69,7 +74,7 @@ def _standardised(
     names: np.ndarray,
     rng: np.random.Generator,
 ) -> tuple[list[str], np.ndarray]:
-    """Quantities that are N(0, 1) if the claim holds: each coordinate, then uncorrelated directions.
+    """What is N(0, 1) if the claim holds: each coordinate, then uncorrelated directions.
 
     Up to MAX_DIRECTIONS dimensions the directions span everything. Beyond that they are random,
     and half lie among the batch's rows, where the update acted.

@@ -83,7 +83,7 @@ def nuts_draws(posterior: MEDPosterior | EPPosterior, run: Run, rng: np.random.G
         data["pull"] = np.append(padded(signed @ X @ to_theta, size), signed.sum())
         arguments["alpha"] = alpha = padded(posterior.alpha[rows], n)
         data["means"] = means = np.append(posterior.lambda_mean, 1 / (posterior.C - alpha))
-        # The target is nearly N(0, I), where a longer path can come full circle and miss its U-turn.
+        # The target is nearly N(0, I), where a longer path can circle and miss its U-turn.
         sampler, width, X, y = Sampler(_med_potential, max_depth=3), size + 2 + n, X[rows], y[rows]
     else:
         n = padded_size(len(y), least=FEW_MARGINS)
@@ -136,7 +136,12 @@ def _med_potential(z: jax.Array, data: dict[str, Any]) -> jax.Array:
     unit = -jnp.log(jax.lax.erfc(rest / np.sqrt(2)) / 2)
     log_jacobian = jnp.sum(unit - rest**2 / 2)
     positive = data["means"] * unit
-    sites = {"theta": values[:-1], "b": values[-1], "lambda": positive[0], "gamma": 1 - positive[1:]}
+    sites = {
+        "theta": values[:-1],
+        "b": values[-1],
+        "lambda": positive[0],
+        "gamma": 1 - positive[1:],
+    }
     return -_log_density(med_model, data, sites) - data["pull"] @ values - log_jacobian
 
 

@@ -45,7 +45,7 @@ class Sampler:
     def run(
         self, data: Any, starts: np.ndarray, run: Run, rng: np.random.Generator
     ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-        """A chain from each row of `starts`: draws (chain, draw, z), and the sampler's statistics."""
+        """A chain from each row of `starts`: draws (chain, draw, z) and sampler statistics."""
         # Threads keep a CPU's cores busy. An accelerator does better with chains side by side.
         together = jax.default_backend() != "cpu"
         seeds = rng.integers(2**32, size=(len(starts), 2), dtype=np.uint32)

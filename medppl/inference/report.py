@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass
 from html import escape
-from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from medppl.inference.containers import InferenceData
+from medppl.inference.subject import Subject
 
 MEANINGS = {
     "passed": "the closed form agrees with NUTS and meets every check",
@@ -19,14 +20,14 @@ MEANINGS = {
 class Report:
     """`table` has a row per check: its worst `value`, the `limit` on it, and `where` it arose.
 
-    `idata` holds the NUTS draws. `claim` is what they were compared with, one posterior per class,
-    and `sampled` is each class's draws in the posterior's own coordinates.
+    `idata` holds the NUTS draws. For plots, `subject` is what they were compared with, and `theta`
+    has each class's draws in that posterior's own coordinates.
     """
 
     table: pd.DataFrame
     idata: InferenceData
-    claim: tuple[Any, ...]
-    sampled: tuple[dict[str, Any], ...]
+    subject: Subject
+    theta: tuple[np.ndarray, ...]
 
     @property
     def status(self) -> str:

@@ -1,5 +1,6 @@
 """What `sample` and `validate` are given, a posterior or a classifier, behind one interface."""
 
+from copy import copy
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -39,7 +40,7 @@ class Subject:
                 "Expected the result of medppl.update, an MEDClassifier or a BayesianSVC; got "
                 f"{type(model).__name__}. For a Pipeline, pass its last step."
             )
-        return cls(model.state_.posteriors, model)
+        return cls(model.state_.posteriors, copy(model))  # a copy, since the stream may go on
 
     @property
     def is_med(self) -> bool:

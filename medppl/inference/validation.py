@@ -69,7 +69,9 @@ def validate(
 
     rng = np.random.default_rng(seed)
     # The claimed Gaussian stays out of the sampler, even as a preconditioner.
-    targets = (replace(c, gaussian=p.gaussian) for c, p in zip(claims, subject.posteriors, strict=True))
+    targets = (
+        replace(c, gaussian=p.gaussian) for c, p in zip(claims, subject.posteriors, strict=True)
+    )
     found = [nuts_draws(target, run, rng) for target in targets]
     compare: Any = compare_med if is_med else compare_ep
     names = subject.coordinate_names
@@ -97,7 +99,8 @@ def validate(
     kept = [{n: x for n, x in d.sites.items() if aligned or n != "gamma"} for d in found]
     stats = pooled_statistics([each.stats for each in found])
     groups = {"posterior": subject.joined(kept), "sample_stats": stats}
-    return Report(table, subject.to_arviz(groups, labelled=margin_rows), claims, tuple(kept))
+    idata, theta = subject.to_arviz(groups, labelled=margin_rows), [d.sites["theta"] for d in found]
+    return Report(table, idata, replace(subject, posteriors=claims), tuple(theta))
 
 
 def _claimed(
@@ -108,7 +111,9 @@ def _claimed(
         posterior.mean if mean is None else checks.array("mean", mean, (p,)),
         posterior.gaussian.root if precision is None else precision_root(precision, p),
     )
-    alpha = posterior.alpha if alpha is None else checks.array("alpha", alpha, posterior.alpha.shape)
+    alpha = (
+        posterior.alpha if alpha is None else checks.array("alpha", alpha, posterior.alpha.shape)
+    )
     if np.any(alpha >= posterior.C):
         raise ValueError(f"alpha must stay below C = {posterior.C:g}, or γ's density is improper.")
     b = posterior.intercept if intercept is None else checks.array("intercept", intercept, ())
@@ -118,14 +123,30 @@ def _claimed(
 def _in_standard_errors(found: Comparison, critical: float) -> tuple[Any, ...]:
     z = np.abs(found.gaps) / found.errors
     worst = np.argmax(z)
-    return found.check, "mcmc", z[worst], critical, "MCSE", z[worst] <= critical, found.labels[worst]
+    return (
+        found.check,
+        "mcmc",
+        z[worst],
+        critical,
+        "MCSE",
+        z[worst] <= critical,
+        found.labels[worst],
+    )
 
 
 def _within_tolerance(found: Comparison, critical: float, tolerance: float) -> tuple[Any, ...]:
     gaps, limits = np.abs(found.gaps), tolerance + critical * found.errors
     worst = np.argmax(gaps / limits)
     passed = gaps[worst] <= limits[worst]
-    return f"gap in {found.check}", "mcmc", gaps[worst], limits[worst], "sd", passed, found.labels[worst]
+    return (
+        f"gap in {found.check}",
+        "mcmc",
+        gaps[worst],
+        limits[worst],
+        "sd",
+        passed,
+        found.labels[worst],
+    )
 
 
 def _chain_checks(draws: Draws, least_ess: int) -> list[tuple[Any, ...]]:

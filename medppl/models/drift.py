@@ -8,13 +8,14 @@ from jax import Array
 
 from medppl.models.parzen import parzen_distance
 
-SQUASH_SCALE = 1.5
+SQUASH_SCALE = 3.0
 
 
 def drift_model(
     target: Array,
     reference: Array,
     anchors: Array,
+    offset_df: Array,
     offset_scale: Array,
     gain_sd: Array,
     concentration: Array,
@@ -33,7 +34,7 @@ def drift_model(
     """
     balance = numpyro.sample("balance", dist.Dirichlet(concentration))
     with numpyro.plate("column", target.shape[1]):
-        offset = numpyro.sample("offset", dist.StudentT(5.0, 0.0, offset_scale))
+        offset = numpyro.sample("offset", dist.StudentT(offset_df, 0.0, offset_scale))
         gain = numpyro.sample("gain", dist.LogNormal(0.0, gain_sd))
         corrected = gain * target + balance @ anchors + offset
         mixed = jnp.repeat(balance, reference.shape[1])

@@ -55,14 +55,17 @@ def parzen_factor(
 
     By default w = `weight` is NM / (2(N + M) J₀), with J₀ the first term of J and N and M the
     effective sample sizes. That is free of units, and acts like a χ² log likelihood. J is bounded,
-    so every parameter that moves the scores needs a proper prior. See `parzen_distance` for the rest.
+    so every parameter that moves the scores needs a proper prior. The other arguments are
+    `parzen_distance`'s.
     """
     r, r_weights = _sample("reference", reference, reference_weights)
     h = _bandwidth(bandwidth, r, r_weights)
     distance = parzen_distance(scores, r, h, weights=weights, reference_weights=r_weights)
     if weight is None:
         s_weights = _sample("scores", scores, weights)[1]
-        weight = 1 / (2 * (r_weights @ r_weights + s_weights @ s_weights) * _energy(r, r_weights, h))
+        weight = 1 / (
+            2 * (r_weights @ r_weights + s_weights @ s_weights) * _energy(r, r_weights, h)
+        )
     elif not isinstance(weight, jax.core.Tracer):
         checks.number("weight", float(weight), least=0)
     numpyro.factor(name, -weight * distance)

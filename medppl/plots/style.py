@@ -1,0 +1,40 @@
+"""What the figures share. The colours are Okabe and Ito's, safe for colour-blind readers."""
+
+from typing import Any
+
+import matplotlib.pyplot as plt
+from matplotlib.axes import Axes
+
+BLUE, ORANGE, GREEN, VERMILION, GREY = "#0072B2", "#E69F00", "#009E73", "#D55E00", "#777777"
+COLOURS = (BLUE, ORANGE, GREEN, "#CC79A7", "#56B4E9", VERMILION, "#000000")
+MARKERS = "o^sDvPX"
+
+
+def axes(ax: Axes | None) -> Axes:
+    """The axes given, or new ones."""
+    return plt.subplots(figsize=(6, 4), layout="constrained")[1] if ax is None else ax
+
+
+def colour(index: int) -> str:
+    return COLOURS[index % len(COLOURS)]
+
+
+def literal(name: Any) -> str:
+    """A user's name for something, safe from matplotlib's reading of $ and of a leading _."""
+    text = str(name).replace("$", r"\$")
+    return f" {text}" if text.startswith("_") else text
+
+
+def finish(ax: Axes, xlabel: str, ylabel: str, **legend: Any) -> Axes:
+    """Label the axes and add the legend."""
+    ax.set(xlabel=xlabel, ylabel=ylabel)
+    ax.legend(fontsize="small", **legend)
+    return ax
+
+
+def score_column(classes: Any, label: Any) -> int:
+    """The column of scores for a class. Two classes have one column; more default to the first."""
+    names = classes.tolist()
+    if label is not None and label not in names:
+        raise ValueError(f"label must be one of the classes {names}; got {label!r}.")
+    return 0 if label is None or len(names) == 2 else names.index(label)

@@ -1,0 +1,176 @@
+import pickle
+
+import numpy as np
+import pandas as pd
+import pytest
+from helpers import blobs, stream
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy import sparse
+from sklearn.datasets import load_digits, make_moons
+from sklearn.impute import SimpleImputer
+from sklearn.model_selection import GridSearchCV, cross_val_score
+from sklearn.pipeline import make_pipeline
+from sklearn.utils.estimator_checks import parametrize_with_checks
+
+import medppl
+from medppl.estimators import history, reservoir
+from medppl.estimators import stream as stream_module
+
+
+@parametrize_with_checks([medppl.MEDClassifier(), medppl.BayesianSVC(), medppl.BayesianSVC("rbf")])
+def test_scikit_learn_conventions(estimator, check):
+    check(estimator)
+
+
+@pytest.mark.parametrize("kernel", ["linear", "rbf", "poly"])
+def test_units_and_offsets_change_no_prediction(rng, Classifier, kernel):
+    X, y = blobs(rng, 400, 7, labelled=0.3)
+    X = X.round()  # many tied distances
+    X[:300, 0] = 2  # a column that wakes after the scales have frozen
+    scale = np.geomspace(1e-8, 1e8, 7)
+    plain, changed = (stream(Classifier(kernel), Z, y, 100) for Z in (X, (X + 1000) * scale))
+    assert_allclose(plain.predict_proba(X), changed.predict_proba((X + 1000) * scale), atol=1e-4)
+
+
+def test_narrow_sparse_rows_give_the_dense_result(rng, Classifier):
+    X, y = blobs(rng, 300, 4, labelled=0.5)
+    a, b = (stream(Classifier(), Z, y, 60) for Z in (X, sparse.csr_matrix(X)))
+    assert_allclose(a.predict_proba(X), b.predict_proba(sparse.csc_array(X)), atol=1e-9)
+
+
+def test_a_tiny_first_batch_fixes_nothing(rng, Classifier):
+    X, y = blobs(rng, 200, 3)
+    X[:2] *= 1e-4
+    grown = Classifier("rbf").partial_fit(X[:2], y[:2]).partial_fit(X[2:], y[2:])
+    assert_array_equal(grown.decision_function(X), Classifier("rbf").fit(X, y).decision_function(X))
+
+
+def test_one_row_one_class_unlabelled_and_empty_batches(rng, Classifier):
+    X, y = blobs(rng, 400, 3, separation=3)
+    clf = Classifier(warmup_rows=20).partial_fit(X[:5], [None] * 5, classes=[-1, 1])
+    stream(clf, X[:100], y[:100], 1)
+    clf.partial_fit(X[y > 0], y[y > 0]).partial_fit(X[:0], y[:0]).partial_fit(
+        X, np.full(400, np.nan)
+    )
+    assert clf.score(X, y) > 0.97
+    assert len(clf.history_) == 103
+
+
+def test_meds_flat_intercept_refuses_one_class(rng):
+    X, y = blobs(rng, 300, 3)
+    clf = medppl.MEDClassifier(intercept_sd=np.inf).fit(X, y)
+    assert abs(clf.posterior_.alpha @ y) < 1e-6
+    with pytest.raises(ValueError, match="one class"):
+        clf.partial_fit(X[y > 0], y[y > 0])
+
+
+def test_many_classes(Classifier):
+    X, y = load_digits(return_X_y=True)
+    clf = stream(Classifier("rbf"), X[:600], y[:600], 200, classes=range(10))
+    chances = clf.predict_proba(X[600:])
+    assert clf.score(X[600:], y[600:]) > 0.85
+    assert_array_equal(chances.argmax(axis=1), clf.predict(X[600:]))
+    assert_allclose(chances.sum(axis=1), 1)
+
+
+def test_auto_uses_unlabelled_rows_where_they_help(Classifier):
+    gains = []
+    for seed in range(6):
+        X, y = make_moons(400, noise=0.08, random_state=seed)
+        shown = np.where(np.arange(400) < 16, y, np.nan)
+        auto, off = (Classifier("rbf", beta=b).fit(X, shown).score(X, y) for b in ("auto", 0))
+        gains.append(auto - off)
+    assert np.mean(gains) > 2 * np.std(gains, ddof=1) / np.sqrt(6)
+
+
+def test_auto_leaves_them_where_they_hurt(rng):
+    # Twenty tight clusters, each of which the boundary cuts in two.
+    X = np.repeat(rng.normal(size=(20, 4)), 30, axis=0)
+    X = np.column_stack([X, X, rng.normal(size=600)])
+    y = np.sign(X[:, -1])
+    shown = np.where(rng.random(600) < 0.2, y, np.nan)
+    auto, off, heavy = (
+        medppl.MEDClassifier("rbf", beta=beta, n_neighbors=29).fit(X, shown).score(X, y)
+        for beta in ("auto", 0, 300)
+    )
+    assert heavy < off - 0.05
+    assert auto > off - 0.01
+
+
+def test_meds_confidence_matches_its_accuracy_on_noisy_streams(rng):
+    X_test, y_test = blobs(rng, 5000, 20)
+    gaps = []
+    for _ in range(8):
+        clf = stream(medppl.MEDClassifier(), *blobs(rng, 3000, 20), 100)
+        gaps.append(clf.predict_proba(X_test).max(axis=1).mean() - clf.score(X_test, y_test))
+    assert abs(np.mean(gaps)) < 0.03
+
+
+def test_history_is_held_out_and_memory_is_bounded(rng, Classifier, monkeypatch):
+    monkeypatch.setattr(history, "MAX_BATCHES", 10)
+    monkeypatch.setattr(reservoir, "MAX_ROWS", 100)
+    clf, sizes = stream(Classifier(), *blobs(rng, 1500, 3), 100), []
+    for _ in range(20):
+        X, y = blobs(rng, 100, 3)
+        forecast = clf.score(X, y), np.log(clf.predict_proba(X)[np.arange(100), (y > 0) * 1]).mean()
+        assert_allclose(
+            clf.partial_fit(X, y).history_.iloc[-1][["accuracy", "log_score"]], forecast
+        )
+        sizes.append(len(pickle.dumps(clf)))
+    assert clf.history_.index.tolist() == list(range(26, 36))
+    assert max(sizes) < 1.05 * min(sizes)
+
+
+def test_model_selection_with_missing_labels(rng, Classifier):
+    X, y = blobs(rng, 150, 3, separation=2.5, labelled=0.5)
+    X[5, 1] = np.nan
+    names = pd.Series(y).map({1: "yes", -1: "no"})
+    folds = medppl.LabelledKFold(3)
+    for train, test in folds.split(X, names):
+        assert set(np.flatnonzero(np.isnan(y))) <= set(train)
+        assert sorted([*train, *test]) == list(range(150))
+    pipeline = make_pipeline(SimpleImputer(), Classifier())
+    assert cross_val_score(pipeline, X, names, cv=folds, scoring="accuracy").min() > 0.85
+    grid = {f"{pipeline.steps[1][0]}__C": [2, 10]}
+    assert GridSearchCV(pipeline, grid, cv=folds).fit(X, names).best_score_ > 0.9
+
+
+@pytest.mark.parametrize("n_before", [50, 300])
+def test_a_refused_or_interrupted_batch_changes_nothing(rng, Classifier, n_before, monkeypatch):
+    X, y = blobs(rng, n_before, 2)
+    frame = pd.DataFrame(X, columns=["age", "dose"])
+    clf = Classifier("rbf").fit(frame, y)
+    before = clf.decision_function(frame), clf.state_
+    for rows, labels, message in [
+        (frame.assign(dose=frame["dose"].mask(frame.index == 3)), y, "row 3, column 'dose'"),
+        (frame.rename(columns={"dose": "weight"}), y, "weight"),
+        (frame.assign(dose="high"), y, "'dose'.*not numeric"),
+        (frame, np.where(frame.index == 4, 7, y), "Row 4 has the label 7"),
+        (frame, y[:-1], "rows but y has"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            clf.partial_fit(rows, labels)
+
+    def interrupt(*arguments):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(stream_module.Reservoir, "extended", interrupt)
+    for method in (clf.partial_fit, clf.fit):
+        with pytest.raises(KeyboardInterrupt):
+            method(frame, -y)
+    assert clf.state_ is before[1]
+    assert_array_equal(clf.decision_function(frame), before[0])
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"kernel": "sigmoid"}, "kernel"),
+        ({"C": 0}, "C must"),
+        ({"beta": -1}, "beta"),
+        ({"kernel": "rbf", "max_rank": 100_000}, "Lower max_rank"),
+    ],
+)
+def test_bad_settings_are_refused(rng, Classifier, settings, message):
+    with pytest.raises(ValueError, match=message):
+        Classifier(**settings).fit(*blobs(rng, 20, 2))

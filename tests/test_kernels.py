@@ -1,0 +1,90 @@
+import numpy as np
+import pytest
+from helpers import blobs, stream
+from numpy.testing import assert_allclose
+from scipy import sparse
+from sklearn.datasets import make_moons
+from sklearn.metrics.pairwise import laplacian_kernel, polynomial_kernel, rbf_kernel
+
+import medppl
+from medppl.conjugate.basis import Basis, rebase
+from medppl.conjugate.batch import Batch
+from medppl.conjugate.gaussian import Gaussian
+from medppl.conjugate.kernels import Kernel
+
+
+@pytest.mark.parametrize(
+    ("kernel", "exact"),
+    [
+        ("rbf", lambda A: rbf_kernel(A, gamma=0.3)),
+        ("poly", lambda A: polynomial_kernel(A, degree=3, gamma=0.3)),
+        (laplacian_kernel, laplacian_kernel),
+    ],
+)
+def test_the_basis_equals_the_kernel_recursion(rng, kernel, exact):
+    X, y = blobs(rng, 100, 4, labelled=0.6)
+    clf = medppl.MEDClassifier(kernel, gamma=0.3, beta=0.4, standardize=False, warmup_rows=0)
+    K = exact(X) * 10 / exact(X[:25]).diagonal().mean()
+    mean, b, centre = np.zeros(100), 0.0, np.eye(25) - 1 / 25
+    for rows in np.arange(75).reshape(3, 25):
+        clf.partial_fit(X[rows], y[rows])
+        L = 2 * 0.4 * centre @ medppl.knn_laplacian(X[rows]) @ centre
+        gain = K[:, rows] @ np.linalg.solve(np.eye(25) + L @ K[np.ix_(rows, rows)], L)
+        mean, K = mean - gain @ mean[rows], K - gain @ K[rows]
+        known = rows[~np.isnan(y[rows])]
+        # The labelled rows' scores are a linear model on the identity, with K as its covariance.
+        precision = np.linalg.inv(K[np.ix_(known, known)])
+        start = medppl.prior(
+            len(known), mean=mean[known], precision=precision, intercept=b, intercept_sd=3.0
+        )
+        step = medppl.update(start, np.eye(len(known)), y[known])
+        mean, b = mean + K[:, known] @ (y[known] * step.alpha), step.intercept
+    found_mean, found_variance = clf.latent_mean_and_variance(X)
+    assert_allclose(found_mean, mean + b, atol=1e-5)
+    assert_allclose(found_variance, K.diagonal(), atol=1e-5)
+
+
+def test_pruning_keeps_the_posterior_at_the_remaining_landmarks(rng):
+    X = rng.normal(size=(40, 5))
+    basis = Basis(Kernel("rbf", gamma=0.2), X[:0], np.zeros((0, 0))).grown(X, 40)
+    batch = Batch(basis.features(X), np.zeros(40, dtype=bool), medppl.knn_laplacian(X))
+    (before,) = batch.smooth([Gaussian(rng.normal(size=40), np.eye(40))], 1.0)
+    smaller, kept = basis.pruned(before.mean[:, None], 25)
+    (after,) = rebase([before], 40, kept, 25)
+    old, new = basis.features(smaller.landmarks), smaller.features(smaller.landmarks)
+    assert_allclose(new @ after.mean, old @ before.mean, atol=1e-7)
+    assert_allclose(new @ after.covariance @ new.T, old @ before.covariance @ old.T, atol=1e-7)
+
+
+def test_a_full_basis_follows_a_drifting_stream(Classifier):
+    clf = Classifier("rbf", max_rank=40, gamma=2.0)
+    for region in range(4):
+        X, y = make_moons(1500, noise=0.1, random_state=region)
+        stream(clf, X[:1000] + 6 * region, y[:1000], 100, classes=[0, 1])
+        assert clf.history_["rank"].max() <= 40
+        assert clf.score(X[1000:] + 6 * region, y[1000:]) > 0.95
+
+
+def test_a_steady_stream_keeps_its_evidence_once_the_basis_is_full(rng):
+    X, y = blobs(rng, 6000, 10)
+    streamed = stream(medppl.BayesianSVC("rbf", max_rank=100), X[:3000], y[:3000], 100)
+    at_once = medppl.BayesianSVC("rbf", max_rank=100).fit(X[:3000], y[:3000])
+    assert streamed.score(X[3000:], y[3000:]) > at_once.score(X[3000:], y[3000:]) - 0.02
+
+
+@pytest.mark.parametrize("kernel", ["linear", "rbf"])
+def test_wide_sparse_rows_are_never_made_dense(rng, Classifier, kernel):
+    y = rng.integers(2, size=400)
+    words = np.hstack(
+        [rng.integers(30, size=(400, 8)) + 30 * y[:, None], rng.integers(5_000_000, size=(400, 8))]
+    )
+    X = sparse.csr_matrix((np.ones(6400), words.ravel(), np.arange(0, 6401, 16)), (400, 5_000_000))
+    shown = np.where(np.arange(300) % 2, y[:300], np.nan)
+    clf = stream(Classifier(kernel, beta=0.01), X[:300], shown, 150, classes=[0, 1])
+    assert sparse.issparse(clf.state_.basis.landmarks)
+    assert clf.score(X[300:], y[300:]) > 0.95
+
+
+def test_a_kernel_that_is_no_covariance_is_refused(rng, Classifier):
+    with pytest.raises(ValueError, match="positive semidefinite"):
+        Classifier(lambda A, B: np.cos(3 * A @ B.T) + 1.1).fit(*blobs(rng, 50, 3))
