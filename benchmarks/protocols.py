@@ -8,15 +8,6 @@ import numpy as np
 DATA = Path(os.environ.get("MEDPPL_DATA", "data"))
 
 
-def isolet_stream(letters=False):
-    """24 batches of five blocks, the first labelled, and the test rows."""
-    data = np.load(DATA / "isolet.npz")
-    X, block, test = data["X"].astype(float), data["block"], data["is_test"]
-    y = (data["y"] if letters else data["y"] <= 13).astype(float)
-    shown = np.where(block % 5 == 0, y, np.nan)
-    return [(X[block // 5 == t], shown[block // 5 == t]) for t in range(24)], X[test], y[test]
-
-
 def semi_supervised(name):
     """(X, the labels shown, the test rows, all labels) for each of the 12 official splits."""
     data = np.load(DATA / f"ssl_{name}.npz")

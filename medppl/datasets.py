@@ -10,7 +10,7 @@ import pandas as pd
 from medppl import checks
 
 ISOLET_SHAPE = 7797, 617
-ISOLET_TRAINING_ROWS = 6238
+ISOLET_SHORT_SPEAKERS = 102, 114  # each lacks one recording
 
 
 class Stream(NamedTuple):
@@ -139,8 +139,8 @@ def isolet_stream(path: str | PathLike[str] | None = None, *, letters: bool = Fa
     if set(y) != set(range(1, 27)) or not 100 < np.sum(np.diff(y) < 0) < 400:
         raise ValueError("Isolet must have the letters 1 to 26 and its rows in UCI's order.")
     y = y if letters else np.where(y <= 13, 1.0, -1.0)
-    speaker = np.arange(ISOLET_TRAINING_ROWS) // 52
-    shown = np.where(speaker % 5 == 0, y[:ISOLET_TRAINING_ROWS], np.nan)
+    speaker = np.repeat(np.arange(120), 52 - np.isin(np.arange(120), ISOLET_SHORT_SPEAKERS))
+    shown = np.where(speaker % 5 == 0, y[: len(speaker)], np.nan)
     parts = [np.flatnonzero(speaker // 5 == batch) for batch in range(24)]
     return Stream([(X[i], shown[i]) for i in parts], X[len(shown) :], y[len(shown) :])
 

@@ -7,6 +7,7 @@ from helpers import blobs, stream
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
+from sklearn.metrics import roc_auc_score
 
 import medppl
 
@@ -82,7 +83,7 @@ def test_one_positive_in_a_thousand(rng, Classifier, kernel):
     y = np.arange(10_000) % 1000 == 500
     X = rng.normal(size=(10_000, 3)) + 5 * y[:, None]
     clf = Classifier(kernel).fit(X[:5000], y[:5000])
-    assert clf.predict(X[5000:])[y[5000:]].mean() >= 0.8
+    assert roc_auc_score(y[5000:], clf.decision_function(X[5000:])) > 0.99
     assert clf.predict_proba(X[5000:])[~y[5000:], 1].mean() < 0.01
 
 

@@ -75,12 +75,12 @@ def test_many_classes(Classifier):
 
 def test_auto_uses_unlabelled_rows_where_they_help(Classifier):
     gains = []
-    for seed in range(6):
+    for seed in range(20):
         X, y = make_moons(400, noise=0.08, random_state=seed)
         shown = np.where(np.arange(400) < 16, y, np.nan)
         auto, off = (Classifier("rbf", beta=b).fit(X, shown).score(X, y) for b in ("auto", 0))
         gains.append(auto - off)
-    assert np.mean(gains) > 2 * np.std(gains, ddof=1) / np.sqrt(6)
+    assert np.mean(gains) > 2 * np.std(gains, ddof=1) / np.sqrt(20)
 
 
 def test_auto_leaves_them_where_they_hurt(rng):

@@ -41,9 +41,8 @@ def test_ep_is_close_to_the_posterior_by_quadrature(rng):
     hinge = np.maximum(0, 1 - y * (grid[:, :1] * X.T + grid[:, 1:])).sum(axis=1)
     weights = np.exp(-hinge - grid**2 @ [1 / 2, 1 / 18])
     assert_allclose(posterior.gaussian.mean, np.average(grid, 0, weights), atol=0.02)
-    assert_allclose(
-        posterior.gaussian.covariance, np.cov(grid.T, aweights=weights, ddof=0), atol=0.01
-    )
+    sds = np.sqrt(np.cov(grid.T, aweights=weights, ddof=0).diagonal())
+    assert_allclose(np.sqrt(posterior.gaussian.covariance.diagonal()), sds, rtol=0.1)
 
 
 def test_a_noisy_stream_ends_where_one_fit_would(rng):

@@ -46,7 +46,7 @@ def test_value_and_gradients_match_the_pairwise_sum(rng, change):
         (value, slopes), (exact, exact_slopes) = jax.device_get([g(*arguments) for g in gradients])
     assert value == pytest.approx(exact, rel=1e-6)
     for slope, exact_slope in zip(slopes, exact_slopes, strict=True):
-        assert_allclose(slope, exact_slope, atol=2e-4 * np.abs(exact_slope).max())
+        assert_allclose(slope, exact_slope, atol=1e-6 * np.abs(exact_slope).max() + 1e-11)
 
 
 def test_it_is_the_integral_of_the_squared_difference(rng):
@@ -82,7 +82,7 @@ def test_the_default_factor_is_free_of_units_and_weighted_as_stated(rng):
     expected = -150 * 250 / (2 * 400 * own) * pairwise(s, r, h, np.ones(150), np.ones(250))
     for unit in (1, 1000):
         found = log_density(medppl.parzen_factor, ("match", s * unit, r * unit), {}, {})[0]
-        assert found == pytest.approx(expected, rel=1e-3)
+        assert float(found) == pytest.approx(float(expected), rel=1e-3)
 
 
 @pytest.mark.parametrize("weight", [0.0, 150.0])

@@ -11,25 +11,36 @@ from medppl.estimators.calibration import logits
 MAX_STEPS = 100
 LEAST_GAIN = 1e-3  # a step that lowers J by less than this share is the last
 MAX_ROUNDS = 20
+SUBSET_ROWS = 100
 SETTLED = 0.005  # boosting stops when a round changes the class of fewer rows than this share
 
 
 def descend(rows: np.ndarray, weights: np.ndarray, reference: Reference) -> np.ndarray:
     """w ← w − η∇J (the paper's equation 8), with η found by backtracking.
 
-    No step moves the scores by more than a bandwidth, so the descent stays in its basin.
+    No step moves the scores by more than a bandwidth, so the descent stays in its basin. The
+    gradient is taken with the rows centred, or an offset in them would turn θ before it moved b.
     """
     scores = rows @ weights
     value, slopes = reference.distance(scores, reference.balance)
-    reach = 1.0
+    reach, centre = 1.0, np.append(rows[:, :-1].mean(axis=0), 0)
+    centred = rows - centre
+    # What J would be by chance alone, at most. Going lower fits the noise in these rows.
+    noise = (
+        np.sum(1 / reference.bandwidth) / np.sqrt(4 * np.pi) * (1 / len(rows) + 1 / reference.size)
+    )
     for _ in range(MAX_STEPS):
-        direction = -rows.T @ slopes
+        if value < noise:
+            break
+        direction = -centred.T @ slopes
+        steepness = np.sum(direction**2)
+        direction[-1] -= centre @ direction
         change = rows @ direction
         size = np.sqrt(np.mean((change / reference.bandwidth) ** 2))
         while size > 0 and reach > 1e-4:
             rate = reach / size
             new_value, slopes = reference.distance(scores + rate * change, reference.balance)
-            if new_value <= value - rate * np.sum(direction**2) / 4:
+            if new_value <= value - rate * steepness / 4:
                 break
             reach /= 2
         else:
@@ -58,6 +69,6 @@ def boost(
 
 
 def _rebalanced(classes: np.ndarray, balance: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """A resample, as large as the target, with the classes present in these proportions."""
+    """A resample of at most SUBSET_ROWS rows, with the classes present in these proportions."""
     chances = balance[classes] / np.bincount(classes)[classes]
-    return rng.choice(len(classes), len(classes), p=chances / chances.sum())
+    return rng.choice(len(classes), min(len(classes), SUBSET_ROWS), p=chances / chances.sum())

@@ -10,10 +10,11 @@ from medppl.conjugate.batch import Batch, checked_laplacian
 from medppl.conjugate.design import Design, with_ones
 from medppl.conjugate.gaussian import Gaussian
 from medppl.conjugate.graph import knn_laplacian
-from medppl.conjugate.linalg import frozen, inverse_root
+from medppl.conjugate.linalg import frozen, inverse_root, squared_norms
 from medppl.conjugate.margins import solve_margins
 
 MAX_ITER = 500
+LEAVE_ONE_OUT_REACH = 0.4  # in units of the margin
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -96,17 +97,21 @@ class MEDPosterior:
     def leave_one_out(self) -> tuple[np.ndarray, float]:
         """Each labelled row's score without its own label, and the batch's effective constraints.
 
-        It is one Newton step from the solution, where a support vector has curvature (C − α)².
+        It is one Newton step from the solution. Leaving out a row moves others across the margin,
+        so each row's curvature is the slope of its α over margins near its own.
         """
         assert self.batch is not None
         scores = self.batch.X_labelled @ self.mean + self.intercept
-        active = self.alpha > 0
+        ends = self.y * scores + LEAVE_ONE_OUT_REACH * np.array([[-1], [1]])
+        most, least = self.C - self.C / np.maximum(1, self.C * (1 - ends))
+        active = most > 0
         root = np.pad(self.gaussian.root, (0, 1))
         root[-1, -1] = min(self.intercept_sd, 100.0)
         design = Design(with_ones(self.batch.X_labelled[active]), root)
-        # Beyond this cap a margin is as good as hard, and digits would be lost.
-        cap = 1e7 / np.mean(np.append(np.sum((design.X[:20] @ root) ** 2, axis=1), 1.0))
-        tau = np.minimum((self.C - self.alpha[active]) ** 2, cap)
+        tau = (most - least)[active] / (2 * LEAVE_ONE_OUT_REACH)
+        tau = np.minimum(
+            tau, 1e7 / (1 + squared_norms(design.X[:20] @ root).max(initial=0))
+        )  # as good as hard
         _, variance = design.cavities(tau, np.zeros(len(tau)))
         scores[active] -= (self.y * self.alpha)[active] * variance
         return scores, float(np.sum(tau * variance / (1 + tau * variance)))

@@ -180,7 +180,9 @@ class StreamingClassifier(Predictor, ClassifierMixin, BaseEstimator):
             # A forecast is held out even from rows of the same subject, but says little about the
             # new model if this batch holds most of its labels.
             current = len(known) <= state.class_counts.sum()
-            after = self._calibrated(after, forecast if current else held_out, known)
+            growth = _growth(state, after) if self._forgets else 1.0
+            after = replace(after, calibration=after.calibration.rescaled(growth))
+            after = self._calibrated(after, growth * forecast if current else held_out, known)
         log_odds = state.calibration.slope * forecast
         return replace(
             after, history=history.extended(state.history, after, len(codes), log_odds, known)
@@ -251,3 +253,10 @@ class StreamingClassifier(Predictor, ClassifierMixin, BaseEstimator):
             max_rank=checks.count("max_rank", self.max_rank),
             seed=checks.count("random_state", self.random_state or 0, least=0),
         )
+
+
+def _growth(before: State, after: State) -> float:
+    """How much larger the scores have become. A model that forgets can change scale at any batch."""
+    rows = before.reservoir.rows[np.argsort(before.reservoir.keys)[:64]]
+    old, new = (np.linalg.norm(state.scaled_scores(rows)) for state in (before, after))
+    return float(new / old) if old and new else 1.0

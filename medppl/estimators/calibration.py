@@ -30,6 +30,10 @@ class Calibration:
             return softmax(self.slope * scores, axis=-1)
         return expit(scores * np.array([-self.slope, self.slope]))
 
+    def rescaled(self, factor: float) -> "Calibration":
+        """The calibration for a model whose scores have grown by this factor."""
+        return Calibration(self.scores * factor, self.codes, self.slope / factor)
+
     def extended(self, scores: np.ndarray, codes: np.ndarray) -> "Calibration":
         """The calibration with more held-out scores, of which the last WINDOW are kept."""
         if len(codes) == 0:

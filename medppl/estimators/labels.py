@@ -18,10 +18,9 @@ def read_labels(y: Any, unlabeled: Any = "auto") -> tuple[np.ndarray, list[Any]]
     """
     if y is None:
         raise ValueError("This classifier requires y to be passed, but the target y is None.")
-    if hasattr(y, "to_list") or np.ma.isMaskedArray(y):
-        # NumPy would turn a nullable integer or boolean column into floats.
-        plain = isinstance(y, pd.Series) and isinstance(y.dtype, np.dtype)
-        y = y.to_numpy() if plain else y.to_list() if hasattr(y, "to_list") else y.tolist()
+    # NumPy would turn a nullable integer or boolean column into floats, and drop a mask.
+    if np.ma.isMaskedArray(y) or not isinstance(getattr(y, "dtype", None), np.dtype):
+        y = y.to_list() if hasattr(y, "to_list") else y.tolist() if hasattr(y, "tolist") else y
     values = np.asarray(y, dtype=object if isinstance(y, list | tuple) else None)
     if values.ndim != 1:
         values = column_or_1d(values, warn=True)

@@ -63,6 +63,7 @@ class Candidates:
             right, targets = sparse.eye_array(n, format="csr"), np.eye(n, judged)
         tested = np.vstack([left[:judged], left[n:]])
 
+        noise = np.clip(1 / C, 1e-3, 1)
         contrasts = signs - signs.mean(axis=1, keepdims=True)
 
         def error(solved: np.ndarray, least_margin: float = LEAST_MARGIN) -> float:
@@ -73,10 +74,8 @@ class Candidates:
                 contrasts**2
             ):
                 return 2.0 * (signs.size + earlier_signs.size)  # as bad as guessing
-            inverse = np.linalg.inv(add_diagonal(gram[:judged], np.clip(1 / C, 1e-3, 1)))
-            weights = signs @ inverse
-            missed = weights @ gram[judged:].T - earlier_signs
-            return float(np.sum((weights / inverse.diagonal()) ** 2) + np.sum(missed**2))
+            # With a choice of noise levels, smoothing gets no credit for merely acting as a ridge.
+            return min(_held_out_error(gram, signs, earlier_signs, noise * f) for f in (1, 10))
 
         errors = np.full(N_CANDIDATES, np.inf)
         errors[0] = BENEFIT_OF_DOUBT * error(targets, least_margin=-np.inf)
@@ -86,6 +85,19 @@ class Candidates:
                 system = add_diagonal(2 * self.penalty(candidate)[1] * roughness, 1.0)
                 errors[candidate] = error(np.linalg.solve(system, targets))
         return errors
+
+
+def _held_out_error(
+    gram: np.ndarray, signs: np.ndarray, earlier_signs: np.ndarray, noise: float
+) -> float:
+    """Σ max(0, 1 − yf)² of a kernel regression: left out in turn, and on the earlier rows."""
+    judged = signs.shape[1]
+    inverse = np.linalg.inv(add_diagonal(gram[:judged].copy(), noise))
+    weights = signs @ inverse
+    shortfall = np.hstack(
+        [signs * weights / inverse.diagonal(), 1 - earlier_signs * (weights @ gram[judged:].T)]
+    )
+    return float(np.sum(np.maximum(shortfall, 0) ** 2))
 
 
 def _leading_components(X: Rows) -> np.ndarray:

@@ -56,9 +56,9 @@ def learn(state: State, X: Rows, codes: np.ndarray, rule: Rule) -> tuple[State, 
     held_out = np.column_stack(left_out)
     after = replace(changed, scaler=scaler, posteriors=tuple(posteriors))
     optimism = batch.X_labelled @ after.means + after.intercepts - held_out
-    # Each constraint that does not fall on a new coordinate overwrites one of the old ones.
+    # Each constraint overwrites about one old coordinate, or half of one if it brought its own.
     added = max(len(after.means) - len(state.means), 0)
-    retention = np.clip(1 - (np.array(constraints) - added) / (len(after.means) + 1), 0, 1)
+    retention = np.clip(1 - (np.array(constraints) - added / 2) / (len(after.means) + 1), 0, 1)
     arrivals = Reservoir(known, codes[labelled], rng.random(len(labelled)), optimism)
     after = replace(
         after,
@@ -72,7 +72,9 @@ def learn(state: State, X: Rows, codes: np.ndarray, rule: Rule) -> tuple[State, 
 
 def _graph_rows(codes: np.ndarray, rule: Rule, rng: np.random.Generator) -> np.ndarray:
     """The rows to build the graph on: all of them or a sample, with labelled ones first."""
-    if rule.beta == 0 or (rule.beta is None and codes.min() >= 0):
+    # Smoothing shrinks the scores, and only labels of two classes can restore the margins.
+    unusable = rule.beta is None and (codes.min() >= 0 or len(np.unique(codes)) < 3)
+    if rule.beta == 0 or unusable:
         return np.zeros(0, dtype=int)
     order = rng.permutation(len(codes))
     first = np.flatnonzero(codes[order] >= 0)[: smoothing.JUDGED_LABELS]
@@ -92,15 +94,10 @@ def _smoothness(
         return None, 0.0, errors
     candidates = smoothing.Candidates(rows, state.kernel, rule.n_neighbors)
     judged = codes[codes >= 0][: smoothing.JUDGED_LABELS]
-    if len(judged) and np.ptp(judged):
-        past, n_classes = state.reservoir, len(state.classes)
-        some = np.argsort(past.keys)[: smoothing.JUDGED_LABELS]
-        errors = 0.9 * errors + candidates.errors(
-            labels.signs(judged, n_classes),
-            past.rows[some],
-            labels.signs(past.codes[some], n_classes),
-            rule.C,
-        )
+    past, n_classes = state.reservoir, len(state.classes)
+    some = np.argsort(past.keys)[: smoothing.JUDGED_LABELS]
+    earlier = past.rows[some], labels.signs(past.codes[some], n_classes)
+    errors = 0.9 * errors + candidates.errors(labels.signs(judged, n_classes), *earlier, rule.C)
     if (best := int(np.argmin(errors))) == 0:
         return None, 0.0, errors
     laplacian, beta = candidates.penalty(best)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 import numpy as np
 import numpyro.distributions as dist
 
@@ -31,10 +32,12 @@ class Density:
 
     def model_arguments(self) -> dict[str, Any]:
         """All that `model` takes."""
+        with jax.enable_x64(True):  # or NumPyro would round the mean to single precision
+            prior = dist.MultivariateNormal(self.mean, scale_tril=lower_root(self.root))
         return self.arguments | {
             "X": self.batch.X_labelled,
             "M": self.batch.roughness if self.smoothed else None,
-            "theta_prior": dist.MultivariateNormal(self.mean, scale_tril=lower_root(self.root)),
+            "theta_prior": jax.device_get(prior),
         }
 
 

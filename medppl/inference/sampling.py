@@ -128,6 +128,8 @@ def sample_model(
     Run(draws, warmup, chains)
     fields = {"energy": "energy", "diverging": "diverging", "n_steps": "num_steps"}
     with jax.enable_x64(True):
+        # JAX remembers a NumPy array's precision, so the user's own arrays stay out of this scope.
+        arguments = jax.tree.map(lambda x: x.copy() if isinstance(x, np.ndarray) else x, arguments)
         mcmc = MCMC(
             NUTS(model, **nuts_options),
             num_warmup=warmup,

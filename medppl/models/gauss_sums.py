@@ -8,6 +8,20 @@ from jax import Array
 STEP = 1 / 8  # of the grid, in bandwidths
 REACH = 10.0  # beyond this many bandwidths the kernel is under 2e-11
 PAIRS_PER_BLOCK = 2**21
+# Row k holds the coefficients of 1, t, …, t⁵ in the weight of node k − 2, at offset t from node 0.
+SPLINE = (
+    np.array(
+        [
+            [1, -5, 10, -10, 5, -1],
+            [26, -50, 20, 20, -20, 5],
+            [66, 0, -60, 0, 30, -10],
+            [26, 50, 20, -20, -20, 10],
+            [1, 5, 10, 10, 5, -5],
+            [0, 0, 0, 0, 0, 1],
+        ]
+    )
+    / 120
+)
 
 
 def pairwise_energy(points: Array, weights: Array) -> Array:
@@ -37,7 +51,7 @@ def _grid_energy_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]
 def _field(points: Array, weights: Array) -> tuple[Array, Array]:
     """ψ(z_i) = Σ_j c_j exp(−(z_i − z_j)²/4), and ψ′(z_i).
 
-    The weights are spread on a grid with cubic B-splines, convolved by FFT with the splines'
+    The weights are spread on a grid with quintic B-splines, convolved by FFT with the splines'
     transform divided out, and read back with the same splines. A window takes in every point
     within REACH of its core, and answers only for the core, so nothing wraps around. Ordinary
     scores fit one window; each far group of points costs one more.
@@ -46,32 +60,33 @@ def _field(points: Array, weights: Array) -> tuple[Array, Array]:
     margin = int(REACH / STEP) + 4
     frequency = np.fft.rfftfreq(cells)
     transfer = np.exp(-((2 * np.pi * frequency / STEP) ** 2)) * np.sqrt(4 * np.pi) / STEP
-    transfer = (transfer / np.sinc(frequency) ** 8).astype(points.dtype)
-    # Row k holds the coefficients of 1, t, t², t³ in the weight of node k − 1 at offset t.
-    spline = np.array([[1, -3, 3, -1], [4, 0, -6, 3], [1, 3, 3, -3], [0, 0, 0, 1]]) / 6
-    spline = spline.astype(points.dtype)
+    transfer = (transfer / np.sinc(frequency) ** 12).astype(points.dtype)
+    spline = SPLINE.astype(points.dtype)
 
     def window(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         pending, field, slope = carry
         start = jax.lax.stop_gradient(jnp.min(jnp.where(pending, points, jnp.inf)))
         position = (points - start) / STEP + margin
-        inside = (position > 2) & (position < cells - 3)
+        inside = (position > 3) & (position < cells - 4)
         core = pending & ~(position > cells - margin)  # true of NaN, so the loop always ends
-        position = jnp.clip(position, 2, cells - 3)
+        position = jnp.clip(position, 3, cells - 4)
         cell = position.astype(jnp.int32)
         t = position - cell
 
         mass = jnp.where(inside, weights, 0)
-        powers = jnp.stack([mass, mass * t, mass * t**2, mass * t**3], axis=1)
-        nodes = jnp.zeros((cells, 4), points.dtype).at[cell].add(powers, mode="clip") @ spline.T
-        grid = sum(jnp.roll(nodes[:, k], k - 1) for k in range(4))
+        powers = jnp.stack([mass * t**k for k in range(6)], axis=1)
+        nodes = jnp.zeros((cells, 6), points.dtype).at[cell].add(powers, mode="clip") @ spline.T
+        grid = jnp.sum(jnp.stack([jnp.roll(nodes[:, k], k - 2) for k in range(6)]), axis=0)
         grid = jnp.fft.irfft(jnp.fft.rfft(grid) * transfer, cells)
-        cubics = jnp.stack([jnp.roll(grid, 1 - k) for k in range(4)], axis=1) @ spline
-        a0, a1, a2, a3 = (cubics[:, k].take(cell, mode="clip") for k in range(4))
+        pieces = jnp.stack([jnp.roll(grid, 2 - k) for k in range(6)], axis=1) @ spline
+        value = derivative = jnp.zeros_like(t)
+        for k in reversed(range(6)):  # Horner's rule
+            derivative = derivative * t + value
+            value = value * t + pieces[:, k].take(cell, mode="clip")
         return (
             pending & ~core,
-            jnp.where(core, a0 + t * (a1 + t * (a2 + t * a3)), field),
-            jnp.where(core, (a1 + t * (2 * a2 + 3 * t * a3)) / STEP, slope),
+            jnp.where(core, value, field),
+            jnp.where(core, derivative / STEP, slope),
         )
 
     first = jnp.ones(len(points), dtype=bool), jnp.zeros_like(points), jnp.zeros_like(points)

@@ -97,7 +97,7 @@ def _sample(name: str, values: Any, weights: Any) -> tuple[Array, Array]:
         raise ValueError(f"{name} must have shape (n,) or (n, d), with n > 0; got {values.shape}.")
     n = len(values)
     if weights is None:
-        return values.reshape(n, -1), jnp.full(n, 1 / n, values.dtype)
+        return values.reshape(n, -1), jnp.full(n, 1 / n)
     weights = _numbers(f"The weights of {name}", weights)
     if weights.shape != (n,):
         raise ValueError(f"The weights of {name} must have shape ({n},); got {weights.shape}.")
