@@ -1,15 +1,23 @@
 """A kernel model as a linear one, in a basis that grows and shrinks with the stream."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
 
 from medppl.conjugate.gaussian import Gaussian
 from medppl.conjugate.kernels import Kernel, Rows, stack
-from medppl.conjugate.linalg import add_diagonal, frozen, inverse_root, row_blocks, squared_norms
+from medppl.conjugate.linalg import (
+    add_diagonal,
+    frozen,
+    inverse_root,
+    invert_lower,
+    row_blocks,
+    squared_norms,
+)
 
-# Both are shares of k(x, x). The nugget keeps the basis well conditioned in any order of arrival.
-IN_SPAN = 1e-7
+# These are shares of k(x, x). The nugget keeps the basis well conditioned in any order of arrival.
+IN_SPAN, WELL_OUTSIDE = 1e-7, 1e-4
 NUGGET = 1e-10
 
 
@@ -55,10 +63,10 @@ class Basis:
             return self
         known, scale = self.features(X), self.kernel.diagonal(X)
         residual = add_diagonal(self.kernel(X, X) - known @ known.T, NUGGET * scale)
-        pivots = _pivots(residual, scale, room)
-        if not pivots:
+        pivots, lower = _pivoted_cholesky(residual, scale, room)
+        if len(pivots) == 0:
             return self
-        corner = inverse_root(residual[np.ix_(pivots, pivots)])
+        corner = invert_lower(lower).T
         whitener = np.pad(self.whitener, (0, len(pivots)))
         whitener[: self.rank, self.rank :] = -self.whitener @ (known[pivots].T @ corner)
         whitener[self.rank :, self.rank :] = corner
@@ -86,8 +94,15 @@ class Basis:
         return smaller, self.whitener.T @ gram @ whitener
 
 
-def _pivots(residual: np.ndarray, scale: np.ndarray, room: int) -> list[int]:
-    """The pivots of a Cholesky factorisation that stops when every row is in the span."""
+def _pivoted_cholesky(
+    residual: np.ndarray, scale: np.ndarray, room: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Up to `room` pivots, until every row is in the span, and the Cholesky factor among them."""
+    if len(residual) <= room:
+        with suppress(np.linalg.LinAlgError):  # with many columns no pivoting is needed
+            lower = np.linalg.cholesky(residual)
+            if np.all(lower.diagonal() ** 2 > WELL_OUTSIDE * scale):
+                return np.arange(len(lower)), lower
     left = residual.diagonal().copy()
     columns = np.empty((min(room, len(left)), len(left)))
     pivots: list[int] = []
@@ -101,7 +116,7 @@ def _pivots(residual: np.ndarray, scale: np.ndarray, room: int) -> list[int]:
         pivots.append(j)
     if np.any(left < -0.01 * np.abs(scale).max()):
         raise ValueError("The kernel must be positive semidefinite, and on these rows it is not.")
-    return pivots
+    return np.array(pivots, dtype=int), np.tril(columns[: len(pivots), pivots].T)
 
 
 def rebase(

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from medppl.conjugate.gaussian import add_precision, add_rows
+from medppl.conjugate.gaussian import add_precision, add_rows, times_root
 from medppl.conjugate.linalg import (
     add_diagonal,
     invert_lower,
@@ -30,7 +30,7 @@ class Design:
     @cached_property
     def gram(self) -> np.ndarray:
         """AAᵀ, the prior covariance of the rows' scores."""
-        whitened = self.X @ self.root
+        whitened = times_root(self.X, self.root)
         return whitened @ whitened.T
 
     def scores(self, w: np.ndarray) -> np.ndarray:

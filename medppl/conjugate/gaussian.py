@@ -48,9 +48,20 @@ class Gaussian:
         return float((np.sum(relative**2) - len(self.mean)) / 2 - log_ratio)
 
 
+def times_root(rows: np.ndarray, root: np.ndarray) -> np.ndarray:
+    """rows @ root, saving the product where the root is diagonal, as it is in a first batch."""
+    if (
+        len(rows) > 64
+        and np.count_nonzero(root[-1:]) == 1
+        and np.count_nonzero(root) == np.count_nonzero(root.diagonal())
+    ):
+        return rows * root.diagonal()
+    return rows @ root
+
+
 def add_precision(root: np.ndarray, extra: np.ndarray) -> np.ndarray:
     """The root of (G + P)⁻¹, given the root S of G⁻¹ and P = `extra`: S (I + SᵀPS)^(−1/2)."""
-    return root @ inverse_root(add_diagonal(root.T @ extra @ root, 1.0))
+    return _shrunk(root, times_root(times_root(extra, root).T, root))
 
 
 def add_rows(root: np.ndarray, rows: np.ndarray) -> np.ndarray:
@@ -58,10 +69,14 @@ def add_rows(root: np.ndarray, rows: np.ndarray) -> np.ndarray:
 
     With B = FS and RRᵀ = I + BBᵀ, the new root is S − SBᵀR⁻ᵀ(R + I)⁻¹B.
     """
-    whitened = rows @ root
+    whitened = times_root(rows, root)
     if 2 * len(rows) > len(root):
-        return root @ inverse_root(add_diagonal(whitened.T @ whitened, 1.0))
+        return _shrunk(root, whitened.T @ whitened)
     lower = np.linalg.cholesky(add_diagonal(whitened @ whitened.T, 1.0))
     core = invert_lower(lower).T @ invert_lower(add_diagonal(lower.copy(), 1.0))
     change = (root @ whitened.T) @ (core @ whitened)
     return np.subtract(root, change, out=change)
+
+
+def _shrunk(root: np.ndarray, whitened_precision: np.ndarray) -> np.ndarray:
+    return times_root(inverse_root(add_diagonal(whitened_precision, 1.0)).T, root.T).T

@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 from scipy import sparse
-from scipy.spatial import KDTree
 
 from medppl import checks
 from medppl.conjugate.kernels import Rows, dot, row_norms, squared_distances
@@ -107,6 +106,8 @@ def _exhaustive_search(X: Rows, k: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _tree_search(X: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
+    from scipy.spatial import KDTree  # slow to import, and seldom needed
+
     distances, found = KDTree(X).query(X, k + 1, workers=-1)
     # Among repeated rows, a row need not be listed as its own first neighbour, or at all.
     others = np.argsort(found == np.arange(len(X))[:, None], axis=1, kind="stable")[:, :k]

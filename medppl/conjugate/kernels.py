@@ -26,7 +26,11 @@ def stack(parts: Sequence[Rows]) -> Rows:
 
 def dot(A: Rows, B: Rows) -> np.ndarray:
     """ABᵀ, dense."""
-    return dense(A @ B.T)
+    if sparse.issparse(A):
+        from sklearn.utils.extmath import safe_sparse_dot  # slow to import, and seldom needed
+
+        return safe_sparse_dot(A, B.T, dense_output=True)
+    return A @ B.T
 
 
 def row_norms(X: Rows) -> np.ndarray:

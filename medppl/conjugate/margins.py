@@ -20,6 +20,7 @@ import numpy as np
 
 from medppl.checks import ConvergenceError
 from medppl.conjugate.design import Design
+from medppl.conjugate.gaussian import times_root
 from medppl.conjugate.linalg import add_diagonal, squared_norms, weighted_gram
 
 TOLERANCE = 1e-9  # in units of the score, whose margin is 1
@@ -65,9 +66,8 @@ def _newton_step(
         step = _solve_rows(gram, precision, curvature[active], rows.scores(grad_w), grad_b)
         return rows.pull(step[:-1]) - grad_w, step[-1]
     system = np.empty((p + 1, p + 1))
-    system[:p, :p] = add_diagonal(
-        design.root.T @ weighted_gram(design.X, curvature) @ design.root, 1
-    )
+    hessian = times_root(times_root(weighted_gram(design.X, curvature), design.root).T, design.root)
+    system[:p, :p] = add_diagonal(hessian, 1)
     system[p, :p] = system[:p, p] = design.pull(curvature)
     system[p, p] = curvature.sum() + precision
     step = -np.linalg.solve(system, np.append(grad_w, grad_b))
@@ -185,6 +185,8 @@ def _dual_newton(
 
 def _first_stiffness(design: Design, C: float) -> float:
     """ρ somewhat above the scale of α, which is 1/|a|² where rows are few enough to separate."""
+    if len(design.X) > 20 * len(design.root) and C <= 30:
+        return 1e12  # many rows and a mild C need no cap
     if len(design.X) > 5 * len(design.root):
         return 1000.0
     return 100 / max(squared_norms(design.X[:50] @ design.root).mean(), 1e-3 / C)

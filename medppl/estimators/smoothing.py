@@ -5,6 +5,7 @@ from functools import cached_property
 import numpy as np
 from scipy import sparse
 
+from medppl.conjugate.basis import Basis
 from medppl.conjugate.graph import knn_laplacian
 from medppl.conjugate.kernels import Kernel, Rows, dot, stack
 from medppl.conjugate.linalg import add_diagonal
@@ -23,7 +24,8 @@ N_CANDIDATES = 1 + len(GRAPHS) * len(STRENGTHS)  # the first is no smoothing
 class Candidates:
     """The ways of smoothing over rows X, the first few of which are labelled."""
 
-    def __init__(self, X: Rows, kernel: Kernel, n_neighbors: int) -> None:
+    def __init__(self, X: Rows, kernel: Kernel, n_neighbors: int, max_rank: int) -> None:
+        self.max_rank = max_rank
         self.X, self.kernel, self.n_neighbors = X, kernel, n_neighbors
         self.variance = kernel.diagonal(X).mean() or 1.0
 
@@ -48,20 +50,18 @@ class Candidates:
         """Each candidate's squared held-out error, in a regression on this batch's ±1 `signs`.
 
         It sums the leave-one-out error and the error on `earlier` labelled rows, which shows
-        whether smoothing carries over between batches. Smoothing turns the kernel K = UVᵀ into
-        U (I + 2β VᵀLU)⁻¹ Vᵀ.
+        whether smoothing carries over between batches. It works in the span of the first rows,
+        where smoothing turns the kernel ΦΦᵀ into Φ (I + 2β ΦᵀLΦ)⁻¹ Φᵀ.
         """
         n, judged = self.X.shape[0], signs.shape[1]
         rows = stack([self.X, earlier])
         if self.kernel.kind == "linear" and rows.shape[1] < n and not sparse.issparse(rows):
-            left = np.sqrt(self.kernel.variance) * (rows - self.X.mean(axis=0))
-            right, targets = left[:n], left[:judged].T
+            features = np.sqrt(self.kernel.variance) * rows
         else:
-            left = self.kernel(rows, self.X)
-            left -= left[:n].mean(axis=0)
-            left -= left.mean(axis=1, keepdims=True)
-            right, targets = sparse.eye_array(n, format="csr"), np.eye(n, judged)
-        tested = np.vstack([left[:judged], left[n:]])
+            empty = Basis(self.kernel, rows[:0], np.zeros((0, 0)))
+            features = empty.grown(self.X[: self.max_rank], self.max_rank).features(rows)
+        features -= features[:n].mean(axis=0)
+        tested, targets = np.vstack([features[:judged], features[n:]]), features[:judged].T
 
         noise = np.clip(1 / C, 1e-3, 1)
         contrasts = signs - signs.mean(axis=1, keepdims=True)
@@ -80,7 +80,7 @@ class Candidates:
         errors = np.full(N_CANDIDATES, np.inf)
         errors[0] = BENEFIT_OF_DOUBT * error(targets, least_margin=-np.inf)
         for index, laplacian in enumerate(self._graphs):
-            roughness = (right.T @ laplacian) @ left[:n]
+            roughness = features[:n].T @ (laplacian @ features[:n])
             for candidate in range(1 + index * len(STRENGTHS), 1 + (index + 1) * len(STRENGTHS)):
                 system = add_diagonal(2 * self.penalty(candidate)[1] * roughness, 1.0)
                 errors[candidate] = error(np.linalg.solve(system, targets))

@@ -92,7 +92,7 @@ def _smoothness(
         return knn_laplacian(rows, rule.n_neighbors) * (n_batch / len(codes)), rule.beta, errors
     if len(codes) <= 2 * rule.n_neighbors:
         return None, 0.0, errors
-    candidates = smoothing.Candidates(rows, state.kernel, rule.n_neighbors)
+    candidates = smoothing.Candidates(rows, state.kernel, rule.n_neighbors, rule.max_rank)
     judged = codes[codes >= 0][: smoothing.JUDGED_LABELS]
     past, n_classes = state.reservoir, len(state.classes)
     some = np.argsort(past.keys)[: smoothing.JUDGED_LABELS]

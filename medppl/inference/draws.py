@@ -17,7 +17,7 @@ from medppl.inference.density import Density, density_of, lower_root, sampled_in
 from medppl.inference.nuts import Run, Sampler, padded, padded_size
 from medppl.models import med_model, svm_model
 
-FEW_MARGINS, MOST_MARGINS = 128, 512
+FEW_MARGINS, MOST_MARGINS = 96, 512
 
 
 @dataclass(frozen=True)
@@ -84,9 +84,14 @@ def nuts_draws(posterior: MEDPosterior | EPPosterior, run: Run, rng: np.random.G
         arguments["alpha"] = alpha = padded(posterior.alpha[rows], n)
         data["means"] = means = np.append(posterior.lambda_mean, 1 / (posterior.C - alpha))
         # The target is nearly N(0, I), where a longer path can circle and miss its U-turn.
-        sampler, width, X, y = Sampler(_med_potential, max_depth=3), size + 2 + n, X[rows], y[rows]
+        sampler, width, X, y = (
+            Sampler(_med_potential, 0.7, max_depth=3),
+            size + 2 + n,
+            X[rows],
+            y[rows],
+        )
     else:
-        n = padded_size(len(y), least=FEW_MARGINS)
+        n = padded_size(len(y), least=128)
         arguments["b_slope"] = padded(arguments["b_slope"] @ to_theta, size)
         sampler, width = Sampler(_svm_potential), size + 1
     arguments |= {"X": padded(X @ to_theta, n, size), "y": padded(y, n)}

@@ -92,7 +92,8 @@ class Sampler:
         return state, transition
 
 
-@partial(jax.jit, static_argnums=(0, 1, 2))
+# It runs once per chain, so optimising it would cost more than it saves.
+@partial(jax.jit, static_argnums=(0, 1, 2), compiler_options={"xla_backend_optimization_level": 0})
 def _start(sampler: Sampler, warmup: int, together: bool, z: Any, key: Any, data: Any) -> Any:
     def one(z: jax.Array, key: jax.Array) -> Any:
         return sampler.kernels(warmup, z, key, data)[0]

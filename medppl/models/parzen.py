@@ -1,5 +1,6 @@
 """The squared L2 distance between two Parzen density estimates, and its NumPyro factor."""
 
+import math
 from typing import Any
 
 import jax
@@ -81,13 +82,12 @@ def _distance(s: Array, s_weights: Array, r: Array, r_weights: Array, h: Array) 
 def _energy(points: Array, weights: Array, h: Array) -> Array:
     """Σ c_i c_j κ(x_i − x_j)."""
     n, d = points.shape
-    # An offset would cost digits in the division. The middle one of three is no outlier.
-    origin = jax.lax.stop_gradient(jnp.median(points[np.array([0, n // 3, n // 2])], axis=0))
-    z = (points - origin) / h
-    weights = weights.astype(z.dtype)
-    on_grid = d == 1 and n > PAIRWISE_POINTS
-    total = grid_energy(z[:, 0], weights) if on_grid else pairwise_energy(z, weights)
-    return total / jnp.prod(jnp.broadcast_to(np.sqrt(4 * np.pi).item() * h, d))
+    weights, h = weights.astype(points.dtype), jnp.broadcast_to(h, d).astype(points.dtype)
+    if d == 1 and n > PAIRWISE_POINTS:
+        total = grid_energy(points[:, 0], weights, h[0])
+    else:
+        total = pairwise_energy(points, weights, h)
+    return total / jnp.prod(math.sqrt(4 * math.pi) * h)
 
 
 def _sample(name: str, values: Any, weights: Any) -> tuple[Array, Array]:
