@@ -53,7 +53,7 @@ def floats(name: str, values: Any) -> np.ndarray:
         raise ValueError(f"{name} must be real, not complex.")
     try:
         if np.ma.isMaskedArray(values):
-            values = values.astype(float).filled(np.nan)
+            values = np.ma.filled(values.astype(float), np.nan)
         return np.array(values, dtype=float, order="C")
     except (TypeError, ValueError) as error:
         raise ValueError(f"{name} must hold numbers only: {error}") from error

@@ -94,6 +94,12 @@ def test_rows_that_are_all_the_same_give_the_larger_class(Classifier, kernel):
     assert clf.predict_proba(np.ones((1, 8)))[0, 1] > 0.7
 
 
+def test_a_repeated_column_name_is_refused(rng, Classifier):
+    X, y = blobs(rng, 20, 2)
+    with pytest.raises(ValueError, match="more than one column named 'mass'"):
+        Classifier().fit(pd.DataFrame(X, columns=["mass", "mass"]), y)
+
+
 def test_tables_as_spreadsheets_save_them(rng, Classifier):
     X, y = blobs(rng, 40, 2, labelled=0.7)
     table = pd.DataFrame(X.round(3), columns=["bill", "mass"]).assign(

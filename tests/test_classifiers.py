@@ -48,11 +48,12 @@ def test_a_tiny_first_batch_fixes_nothing(rng, Classifier):
 def test_one_row_one_class_unlabelled_and_empty_batches(rng, Classifier):
     X, y = blobs(rng, 400, 3, separation=3)
     clf = Classifier(warmup_rows=20).partial_fit(X[:5], [None] * 5, classes=[-1, 1])
-    stream(clf, X[:100], y[:100], 1)
-    clf.partial_fit(X[y > 0], y[y > 0]).partial_fit(X[:0], y[:0]).partial_fit(
-        X, np.full(400, np.nan)
-    )
-    assert clf.score(X, y) > 0.97
+    assert stream(clf, X[:100], y[:100], 1).score(X, y) > 0.97
+    before = clf.decision_function(X)
+    clf.partial_fit(X[:0], y[:0]).partial_fit(X, np.full(400, np.nan))
+    assert_allclose(clf.decision_function(X), before)
+    clf.partial_fit(X[y < 0], -y[y < 0])
+    assert np.mean(clf.decision_function(X[y < 0]) - before[y < 0]) > 1
     assert len(clf.history_) == 103
 
 
@@ -71,6 +72,13 @@ def test_many_classes(Classifier):
     assert clf.score(X[600:], y[600:]) > 0.85
     assert_array_equal(chances.argmax(axis=1), clf.predict(X[600:]))
     assert_allclose(chances.sum(axis=1), 1)
+
+
+def test_meds_classes_share_one_covariance(rng):
+    X, y = load_digits(return_X_y=True)
+    shown = np.where(rng.random(600) < 0.3, y[:600], np.nan)
+    clf = stream(medppl.MEDClassifier("rbf", beta=0.1), X[:600], shown, 200, classes=range(10))
+    assert len({id(each.gaussian.root) for each in clf.posterior_}) == 1
 
 
 def test_auto_uses_unlabelled_rows_where_they_help(Classifier):

@@ -39,7 +39,7 @@ def test_ep_is_close_to_the_posterior_by_quadrature(rng):
     posterior = medppl.BayesianSVC(standardize=False).fit(X, y).posterior_
     grid = np.stack(np.meshgrid(*[np.linspace(-5, 5, 400)] * 2), axis=-1).reshape(-1, 2)
     hinge = np.maximum(0, 1 - y * (grid[:, :1] * X.T + grid[:, 1:])).sum(axis=1)
-    weights = np.exp(-hinge - grid**2 @ [1 / 2, 1 / 18])
+    weights = np.exp(-hinge - grid**2 @ [1 / 2, 1 / 2])
     assert_allclose(posterior.gaussian.mean, np.average(grid, 0, weights), atol=0.02)
     sds = np.sqrt(np.cov(grid.T, aweights=weights, ddof=0).diagonal())
     assert_allclose(np.sqrt(posterior.gaussian.covariance.diagonal()), sds, rtol=0.1)
@@ -65,9 +65,9 @@ def test_labels_shrink_the_bayesian_variance_and_not_meds(rng):
 
 
 def test_held_out_scores_track_refits_without_the_row(rng, Classifier):
-    X, y = blobs(rng, 60, 8)
-    clf = Classifier(standardize=False)
-    refits = [clf.fit(X[k], y[k]).decision_function(X[~k])[0] for k in ~np.eye(60, dtype=bool)]
-    held_out = clf.fit(X, y).posterior_.leave_one_out()[0]
-    errors = [np.mean(np.abs(each - refits)) for each in (held_out, clf.decision_function(X))]
+    clf, errors = Classifier(standardize=False), np.zeros(2)
+    for X, y in (blobs(rng, 60, 8) for _ in range(5)):
+        refits = [clf.fit(X[k], y[k]).decision_function(X[~k])[0] for k in ~np.eye(60, dtype=bool)]
+        held_out = clf.fit(X, y).posterior_.leave_one_out()[0]
+        errors += [np.mean(np.abs(each - refits)) for each in (held_out, clf.decision_function(X))]
     assert errors[0] < 0.7 * errors[1]

@@ -35,7 +35,7 @@ def test_the_basis_equals_the_kernel_recursion(rng, kernel, exact):
         # The labelled rows' scores are a linear model on the identity, with K as its covariance.
         precision = np.linalg.inv(K[np.ix_(known, known)])
         start = medppl.prior(
-            len(known), mean=mean[known], precision=precision, intercept=b, intercept_sd=3.0
+            len(known), mean=mean[known], precision=precision, intercept=b, intercept_sd=1.0
         )
         step = medppl.update(start, np.eye(len(known)), y[known])
         mean, b = mean + K[:, known] @ (y[known] * step.alpha), step.intercept

@@ -170,8 +170,8 @@ def _fit_sites(
         last_gap = gap
         tau, nu = tau + damping * (new_tau - tau), nu + damping * (new_nu - nu)
     raise ConvergenceError(
-        f"Expectation propagation did not converge in {sweeps} sweeps. Lower C, whose useful "
-        "range here is about 0.1 to 10, or standardise the columns."
+        f"Expectation propagation did not converge in {sweeps} sweeps. C = {C:g} may be too "
+        "high for labels this noisy: lower it, or standardise the columns."
     )
 
 

@@ -79,4 +79,5 @@ def add_rows(root: np.ndarray, rows: np.ndarray) -> np.ndarray:
 
 
 def _shrunk(root: np.ndarray, whitened_precision: np.ndarray) -> np.ndarray:
-    return times_root(inverse_root(add_diagonal(whitened_precision, 1.0)).T, root.T).T
+    """S (I + whitened_precision)^(−1/2), frozen so that the classes can go on sharing one array."""
+    return frozen(times_root(inverse_root(add_diagonal(whitened_precision, 1.0)).T, root.T).T)

@@ -109,9 +109,8 @@ class MEDPosterior:
         root[-1, -1] = min(self.intercept_sd, 100.0)
         design = Design(with_ones(self.batch.X_labelled[active]), root)
         tau = (most - least)[active] / (2 * LEAVE_ONE_OUT_REACH)
-        tau = np.minimum(
-            tau, 1e7 / (1 + squared_norms(design.X[:20] @ root).max(initial=0))
-        )  # as good as hard
+        as_good_as_hard = 1e7 / (1 + squared_norms(design.X[:20] @ root).max(initial=0))
+        tau = np.minimum(tau, as_good_as_hard)
         _, variance = design.cavities(tau, np.zeros(len(tau)))
         scores[active] -= (self.y * self.alpha)[active] * variance
         return scores, float(np.sum(tau * variance / (1 + tau * variance)))
@@ -119,8 +118,8 @@ class MEDPosterior:
     def residuals(self) -> dict[str, float]:
         """How far each optimality condition is from holding.
 
-        With slack s_i = y_i E[f(x_i)] − E[γ_i], they are s ≥ 0, α_i s_i = 0, α ≥ 0, and for b either
-        yᵀα = 0 or b̂ = b₀ + σ²yᵀα. Where β was solved for, E[θᵀMθ] ≤ E[λ], with equality if
+        With slack s_i = y_i E[f(x_i)] − E[γ_i], they are s ≥ 0, α_i s_i = 0, α ≥ 0, and for b
+        either yᵀα = 0 or b̂ = b₀ + σ²yᵀα. Where β was solved for, E[θᵀMθ] ≤ E[λ], with equality if
         β > 0. Terms in α are relative to the largest α, and the last is relative to E[λ].
         """
         if self.previous is None or self.batch is None:

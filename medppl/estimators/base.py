@@ -59,7 +59,7 @@ class StreamingClassifier(Predictor, ClassifierMixin, BaseEstimator):
         gamma: float | str = "auto",
         degree: int = 3,
         prior_sd: float | str = "auto",
-        intercept_sd: float = 3.0,
+        intercept_sd: float = 1.0,
         n_neighbors: int = 7,
         max_rank: int = 1500,
         standardize: bool = True,
@@ -256,7 +256,7 @@ class StreamingClassifier(Predictor, ClassifierMixin, BaseEstimator):
 
 
 def _growth(before: State, after: State) -> float:
-    """How much larger the scores have become. A model that forgets can change scale at any batch."""
+    """How much larger the scores have become. A model that forgets can change scale at will."""
     rows = before.reservoir.rows[np.argsort(before.reservoir.keys)[:64]]
     old, new = (np.linalg.norm(state.scaled_scores(rows)) for state in (before, after))
     return float(new / old) if old and new else 1.0

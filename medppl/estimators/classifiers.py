@@ -32,7 +32,7 @@ class MEDClassifier(StreamingClassifier):
         return (med.MEDPosterior(theta, 0.0, med.checked_intercept_sd(self.intercept_sd)),) * count
 
     def _defaults(self, unit_kernel: Kernel | None, rows: Rows) -> tuple[float, float]:
-        return 1.0 if unit_kernel is None else defaults.FLEXIBILITY**0.5, 10.0
+        return 1.0 if unit_kernel is None else defaults.MED_VARIANCE**0.5, 10.0
 
     def _checked_C(self, C: Any) -> float:
         return med.checked_margin_rate(C)

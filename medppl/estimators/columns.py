@@ -1,5 +1,6 @@
 """Users' tables as arrays, and the standardisation that frees a model from their units."""
 
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,7 +24,9 @@ def read_rows(X: Any, min_rows: int = 0) -> Rows:
     if type(X) is np.ndarray and X.dtype == float and X.ndim == 2 and X.size:
         return X
     if np.ma.isMaskedArray(X):
-        X = X.astype(float).filled(np.nan)
+        X = np.ma.filled(X.astype(float), np.nan)
+    if repeated := [name for name, n in Counter(getattr(X, "columns", [])).items() if n > 1]:
+        raise ValueError(f"X has more than one column named {repeated[0]!r}. Rename them.")
     try:
         rows = check_array(
             X, "csr", dtype=float, ensure_all_finite=False, ensure_min_samples=min_rows

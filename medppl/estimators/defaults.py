@@ -8,7 +8,8 @@ from medppl.conjugate.kernels import Kernel, Rows, row_norms, squared_distances
 from medppl.conjugate.linalg import add_diagonal
 
 PROBE_ROWS = 200
-FLEXIBILITY = 10.0  # the prior variance of a kernel model's score where C is 1
+MED_VARIANCE = 10.0  # the prior variance of a kernel model's score
+FLEXIBILITY = 20.0  # for the Bayesian SVM, that variance times C
 UNSHARED_VARIANCE = 0.1
 
 

@@ -68,5 +68,5 @@ def sampled_intercept_sd(posterior: MEDPosterior) -> float:
 
 def lower_root(root: np.ndarray) -> np.ndarray:
     """The Cholesky factor of SSᵀ, without forming that product and squaring its condition."""
-    lower = np.linalg.qr(root.T, mode="r").T
+    lower = np.transpose(np.linalg.qr(root.T, mode="r"))
     return lower * np.sign(lower.diagonal())
