@@ -71,3 +71,13 @@ def test_held_out_scores_track_refits_without_the_row(rng, Classifier):
         held_out = clf.fit(X, y).posterior_.leave_one_out()[0]
         errors += [np.mean(np.abs(each - refits)) for each in (held_out, clf.decision_function(X))]
     assert errors[0] < 0.7 * errors[1]
+
+
+def test_cavities_match_a_refit_beside_very_sharp_sites(rng):
+    X, tau, nu = rng.normal(size=(8, 4)), np.repeat([1e5, 0.0], [6, 2]), rng.normal(size=8)
+    means, variances = Design(X, np.eye(4)).cavities(tau, nu)
+    for i in range(8):
+        others = np.arange(8) != i
+        covariance = np.linalg.inv(np.eye(4) + X.T @ (X * (tau * others)[:, None]))
+        assert variances[i] == pytest.approx(X[i] @ covariance @ X[i], rel=1e-2)
+        assert means[i] == pytest.approx(X[i] @ covariance @ X.T @ (nu * others), abs=1e-6)

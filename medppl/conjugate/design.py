@@ -54,11 +54,11 @@ class Design:
         """
         if self.is_wide:
             # A site much weaker than the prior would leave too few digits in the variance.
-            tau = np.maximum(tau, 1e-9 / (self.gram.diagonal() + 1e-100))
+            tau = np.maximum(tau, 1e-7 / (self.gram.diagonal() + 1e-100))
             inverse = invert_lower(np.linalg.cholesky(add_diagonal(self.gram.copy(), 1 / tau)))
             leave_out = 1 / squared_norms(inverse.T)
             pull = (inverse @ (nu / tau)) @ inverse
-            return nu / tau - pull * leave_out, np.maximum(leave_out - 1 / tau, 1e-12 * leave_out)
+            return nu / tau - pull * leave_out, np.maximum(leave_out - 1 / tau, 1e-15 * leave_out)
         root = self.posterior_root(tau)
         mean = self.X @ (root @ ((nu @ self.X) @ root))
         blocks = row_blocks(*self.X.shape)

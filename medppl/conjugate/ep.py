@@ -14,12 +14,13 @@ from medppl.checks import ConvergenceError
 from medppl.conjugate.batch import Batch
 from medppl.conjugate.design import Design, with_ones
 from medppl.conjugate.gaussian import Gaussian
-from medppl.conjugate.linalg import frozen
+from medppl.conjugate.linalg import frozen, squared_norms
 
 TOLERANCE = 2e-3  # the largest mismatch of moments, in standard deviations of a row's score
 MAX_SWEEPS = 500
 DAMPING = 0.85
 WARM_START_ROWS = 2_000
+GENTLE_C, SHARP = 10.0, 100.0  # the second is C times the prior sd of a score
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -150,7 +151,11 @@ def _fit_sites(
         tau, slope = hinge_sites(y * (offset + mean), variance + 1e-300, C)
         return tau, y * slope + tau * mean
 
-    tau, nu = matched(*_first_cavities(design, offset, y, C))
+    if C > GENTLE_C and C**2 * squared_norms(design.X[:8] @ design.root).sum() > 8 * SHARP**2:
+        # A hinge far sharper than the prior sends parallel updates astray, so sharpen it by steps.
+        tau, nu = (3 * each for each in _fit_sites(design, offset, y, C / 3, tolerance=0.2)[:2])
+    else:
+        tau, nu = matched(*_first_cavities(design, offset, y, C))
     damping, last_gap = DAMPING, np.inf
     for sweeps in range(1, MAX_SWEEPS + 1):
         try:
@@ -170,8 +175,8 @@ def _fit_sites(
         last_gap = gap
         tau, nu = tau + damping * (new_tau - tau), nu + damping * (new_nu - nu)
     raise ConvergenceError(
-        f"Expectation propagation did not converge in {sweeps} sweeps. C = {C:g} may be too "
-        "high for labels this noisy: lower it, or standardise the columns."
+        f"Expectation propagation did not converge in {sweeps} sweeps. Lower C, which is too "
+        "high for labels this noisy, or standardise the columns."
     )
 
 

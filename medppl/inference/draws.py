@@ -93,7 +93,8 @@ def nuts_draws(posterior: MEDPosterior | EPPosterior, run: Run, rng: np.random.G
     else:
         n = padded_size(len(y), least=128)
         arguments["b_slope"] = padded(arguments["b_slope"] @ to_theta, size)
-        sampler, width = Sampler(_svm_potential), size + 1
+        # At the hinge's kinks the energy error falls slowly with the step, so short steps cost more.
+        sampler, width = Sampler(_svm_potential, 0.6), size + 1
     arguments |= {"X": padded(X @ to_theta, n, size), "y": padded(y, n)}
 
     z, stats = sampler.run(data, rng.normal(size=(run.chains, width)), run, rng)

@@ -54,6 +54,6 @@ def errors(report: Report, *, ax: Axes | None = None) -> Axes:
             ax.hlines(rows[chosen], SMALLEST_SHOWN, shown[chosen], color=colour, lw=1)
             ax.plot(shown[chosen], rows[chosen], marker, color=colour, ms=8, label=name)
     ax.axvline(1, color="black", ls="--", lw=1, label="limit")
-    ax.set_xscale("log")
+    ax.set(xscale="log", xlim=(SMALLEST_SHOWN / 2, max(2 * shown.max(), 500)))
     ax.set_yticks(rows, ratios.index)
-    return finish(ax, f"error / limit (floored at {SMALLEST_SHOWN})", "check")
+    return finish(ax, f"error / limit (floored at {SMALLEST_SHOWN})", "check", loc="upper right")
