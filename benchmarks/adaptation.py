@@ -59,9 +59,9 @@ if __name__ == "__main__":
         seconds, adapted = timed(lambda clf=clf, X_new=X_new: medppl.adapt(clf, X_new))
         row(call, duration(seconds), adapted.modes["r_hat"][0])
 
-    header("Two Gaussians, 5 seeds", *METHODS, "Trained on the target")
+    header("Two Gaussians, 20 seeds", *METHODS, "Trained on the target")
     for name, change in SHIFTS.items():
-        shifts = [two_gaussians(seed=seed, **change) for seed in range(5)]
+        shifts = [two_gaussians(seed=seed, **change) for seed in range(20)]
         oracle = np.mean([medppl.BayesianSVC().fit(*s[2:]).score(*s[2:]) for s in shifts])
         row(name, *np.mean([accuracies(*s) for s in shifts], axis=0), oracle)
 

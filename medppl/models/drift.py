@@ -8,7 +8,7 @@ from jax import Array
 
 from medppl.models.parzen import parzen_distance
 
-SQUASH_SCALE = 3.0
+SQUASH_SCALE = 1.7
 
 
 def drift_model(
