@@ -14,6 +14,7 @@ from medppl.conjugate.linalg import (
     invert_lower,
     row_blocks,
     squared_norms,
+    times_root,
 )
 
 # These are shares of k(x, x). The nugget keeps the basis well conditioned in any order of arrival.
@@ -44,7 +45,7 @@ class Basis:
         """φ(x) for each row."""
         features = np.empty((X.shape[0], self.rank))
         for block in row_blocks(X.shape[0], 256):
-            np.matmul(self.kernel(X[block], self.landmarks), self.whitener, out=features[block])
+            features[block] = times_root(self.kernel(X[block], self.landmarks), self.whitener)
         return features
 
     def missed(self, X: Rows, features: np.ndarray) -> np.ndarray:
@@ -139,10 +140,9 @@ def rebase(
         if kept is not None:
             root = mapped(root)
             root = np.linalg.cholesky(root @ root.T)
-        size = len(root) + rank - start
-        larger = np.zeros((size, size))
-        larger[:start, : len(root)], larger[rank:, : len(root)] = root[:start], root[start:]
-        larger[start:rank, len(root) :] = np.eye(rank - start)
+        larger = np.eye(len(root) + rank - start)
+        old = np.r_[:start, rank : len(larger)]
+        larger[np.ix_(old, old)] = root
         return larger
 
     roots = {id(each.root): each.root for each in gaussians}

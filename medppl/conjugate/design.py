@@ -5,12 +5,13 @@ from functools import cached_property
 
 import numpy as np
 
-from medppl.conjugate.gaussian import add_precision, add_rows, times_root
+from medppl.conjugate.gaussian import add_precision, add_rows
 from medppl.conjugate.linalg import (
     add_diagonal,
     invert_lower,
     row_blocks,
     squared_norms,
+    times_root,
     weighted_gram,
 )
 
@@ -61,8 +62,8 @@ class Design:
             return nu / tau - pull * leave_out, np.maximum(leave_out - 1 / tau, 1e-15 * leave_out)
         root = self.posterior_root(tau)
         mean = self.X @ (root @ ((nu @ self.X) @ root))
-        blocks = row_blocks(*self.X.shape)
-        variance = np.concatenate([squared_norms(self.X[block] @ root) for block in blocks])
+        blocks = (self.X[block] for block in row_blocks(len(self.X), min(len(root), 256)))
+        variance = np.concatenate([squared_norms(times_root(each, root)) for each in blocks])
         variance /= np.maximum(1 - tau * variance, 1e-12)
         return mean - variance * (nu - tau * mean), variance
 

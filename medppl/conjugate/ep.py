@@ -19,6 +19,7 @@ from medppl.conjugate.linalg import frozen, squared_norms
 TOLERANCE = 2e-3  # the largest mismatch of moments, in standard deviations of a row's score
 MAX_SWEEPS = 500
 DAMPING = 0.85
+NEGLIGIBLE = 1e-5
 WARM_START_ROWS = 2_000
 GENTLE_C, SHARP = 10.0, 100.0  # the second is C times the prior sd of a score
 
@@ -174,6 +175,8 @@ def _fit_sites(
         damping = max(damping / 2, 0.02) if gap > last_gap else min(damping * 1.2, DAMPING)
         last_gap = gap
         tau, nu = tau + damping * (new_tau - tau), nu + damping * (new_nu - nu)
+        # Rows far from the margin add next to no precision, and at exactly zero they cost nothing.
+        tau[tau * spread < NEGLIGIBLE * np.mean(tau * spread)] = 0
     raise ConvergenceError(
         f"Expectation propagation did not converge in {sweeps} sweeps. Lower C, which is too "
         "high for labels this noisy, or standardise the columns."

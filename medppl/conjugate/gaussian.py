@@ -5,7 +5,14 @@ from functools import cached_property
 
 import numpy as np
 
-from medppl.conjugate.linalg import add_diagonal, frozen, inverse_root, invert_lower, squared_norms
+from medppl.conjugate.linalg import (
+    add_diagonal,
+    frozen,
+    inverse_root,
+    invert_lower,
+    squared_norms,
+    times_root,
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,7 +42,7 @@ class Gaussian:
 
     def variance(self, X: np.ndarray) -> np.ndarray:
         """Var(xᵀθ) for each row x."""
-        return squared_norms(X @ self.root)
+        return squared_norms(times_root(X, self.root))
 
     def shifted(self, pull: np.ndarray) -> "Gaussian":
         """The density times exp(hᵀθ), with h = `pull`."""
@@ -46,17 +53,6 @@ class Gaussian:
         relative = np.linalg.solve(other.root, np.column_stack([self.mean - other.mean, self.root]))
         log_ratio = np.linalg.slogdet(relative[:, 1:]).logabsdet
         return float((np.sum(relative**2) - len(self.mean)) / 2 - log_ratio)
-
-
-def times_root(rows: np.ndarray, root: np.ndarray) -> np.ndarray:
-    """rows @ root, saving the product where the root is diagonal, as it is in a first batch."""
-    if (
-        len(rows) > 64
-        and np.count_nonzero(root[-1:]) == 1
-        and np.count_nonzero(root) == np.count_nonzero(root.diagonal())
-    ):
-        return rows * root.diagonal()
-    return rows @ root
 
 
 def add_precision(root: np.ndarray, extra: np.ndarray) -> np.ndarray:
@@ -73,7 +69,8 @@ def add_rows(root: np.ndarray, rows: np.ndarray) -> np.ndarray:
     if 2 * len(rows) > len(root):
         return _shrunk(root, whitened.T @ whitened)
     lower = np.linalg.cholesky(add_diagonal(whitened @ whitened.T, 1.0))
-    core = invert_lower(lower).T @ invert_lower(add_diagonal(lower.copy(), 1.0))
+    shifted = add_diagonal(lower.copy(), 1.0)
+    core = invert_lower(lower).T @ invert_lower(shifted)
     change = (root @ whitened.T) @ (core @ whitened)
     return np.subtract(root, change, out=change)
 

@@ -6,7 +6,7 @@ import numpy as np
 from scipy import sparse
 
 from medppl import checks
-from medppl.conjugate.kernels import Rows, dot, row_norms, squared_distances
+from medppl.conjugate.kernels import Rows, dot, row_norms
 from medppl.conjugate.linalg import row_blocks
 
 EXACT_ROWS = 5_000
@@ -87,22 +87,35 @@ def _neighbours(X: Rows, k: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _exhaustive_search(X: Rows, k: int) -> tuple[np.ndarray, np.ndarray]:
+    """A row's k nearest lie in the k groups of rows that come nearest, so only those are ranked."""
     n, norms = X.shape[0], row_norms(X)
+    size = max(int(np.sqrt(n / k) / 2), 1)
+    n_groups = -(-n // size)
     neighbours, squared = np.empty((n, k), dtype=np.intp), np.empty((n, k))
     for block in row_blocks(n, n):
-        distances = squared_distances(X[block], X)
-        np.fill_diagonal(distances[:, block], np.inf)
-        # Equal distances differ in their last digits. Keys of the leading 32 bits and then the
-        # row number break ties the same way whatever the columns' units.
-        keys = (distances + 1e-9 * norms[block, None]).view(np.int64)
-        keys += 1 << 31
-        keys &= -1 << 32
-        keys |= np.arange(n)
-        keys.partition(k - 1, axis=1)
-        neighbours[block] = keys[:, :k] & ((1 << 32) - 1)
-        squared[block] = np.take_along_axis(distances, neighbours[block], axis=1)
+        own = np.arange(n)[block]
+        column = np.arange(len(own))
+        partial = np.full((n_groups * size, len(own)), np.inf)  # |a − b|² less |b|²
+        np.add(dot(X, -2 * X[block]), norms[:, None], out=partial[:n])
+        partial[own, column] = np.inf
+        least = partial.reshape(n_groups, size, -1).min(axis=1).T
+        groups = _smallest(least, norms[block], np.arange(n_groups), k)
+        near = (size * groups[:, :, None] + np.arange(size)).reshape(len(own), -1)
+        neighbours[block] = _smallest(partial[near, column[:, None]], norms[block], near, k)
+        squared[block] = partial[neighbours[block], column[:, None]] + norms[block, None]
     squared[squared < 1e-13 * norms[:, None]] = 0  # repeated rows, but for rounding
     return neighbours, squared
+
+
+def _smallest(partial: np.ndarray, norms: np.ndarray, numbers: np.ndarray, k: int) -> np.ndarray:
+    """The `numbers` of each row's k least squared distances, which are `partial` plus `norms`.
+
+    Equal distances differ in their last digits. Keys of the leading 32 bits and then the number
+    break ties the same way whatever the columns' units.
+    """
+    keys = np.add(partial, (1 + 1e-9) * norms[:, None], order="C").clip(0).view(np.int64)
+    keys = (keys + (1 << 31)) & (-1 << 32) | numbers
+    return np.partition(keys, k - 1, axis=1)[:, :k] & ((1 << 32) - 1)
 
 
 def _tree_search(X: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:

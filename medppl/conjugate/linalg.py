@@ -9,6 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 
 BLOCK_ENTRIES = 2**19
+PANEL = 192
 
 
 def frozen(values: np.ndarray) -> np.ndarray:
@@ -35,6 +36,20 @@ def add_diagonal(matrix: np.ndarray, values: np.ndarray | float) -> np.ndarray:
     return matrix
 
 
+def times_root(rows: np.ndarray, root: np.ndarray) -> np.ndarray:
+    """rows @ root, skipping the zeros of a first fit's diagonal or upper triangular root."""
+    if len(rows) <= 64 or root[-1:, :-1].any():
+        return rows @ root
+    if not root[:1, 1:].any() and np.count_nonzero(root) == np.count_nonzero(root.diagonal()):
+        return rows * root.diagonal()
+    product = np.empty(rows.shape)
+    for start in range(0, len(root), PANEL):
+        panel = slice(start, start + PANEL)
+        depth = len(root) if root[panel.stop :, panel].any() else panel.stop
+        np.matmul(rows[:, :depth], root[:depth, panel], out=product[:, panel])
+    return product
+
+
 def weighted_gram(X: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """Xᵀ diag(weights) X for weights ≥ 0, skipping zeros and never copying all of X."""
     used = np.flatnonzero(weights)
@@ -47,16 +62,15 @@ def weighted_gram(X: np.ndarray, weights: np.ndarray) -> np.ndarray:
 
 
 def invert_lower(lower: np.ndarray) -> np.ndarray:
-    """The inverse of a lower triangular matrix, by halves: NumPy has no triangular solver."""
+    """Invert a lower triangular matrix in place, by halves: NumPy has no triangular solver."""
     if len(lower) <= 48:
         # The transpose needs no row swaps, so its inverse is exactly triangular.
-        return np.linalg.inv(lower.T).T
+        lower[:] = np.linalg.inv(lower.T).T
+        return lower
     half = len(lower) // 2
-    inverse = np.zeros_like(lower)
-    inverse[:half, :half] = top = invert_lower(lower[:half, :half])
-    inverse[half:, half:] = bottom = invert_lower(lower[half:, half:])
-    inverse[half:, :half] = -(bottom @ (lower[half:, :half] @ top))
-    return inverse
+    top, bottom = invert_lower(lower[:half, :half]), invert_lower(lower[half:, half:])
+    np.negative(bottom @ (lower[half:, :half] @ top), out=lower[half:, :half])
+    return lower
 
 
 def inverse_root(matrix: np.ndarray) -> np.ndarray:

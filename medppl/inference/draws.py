@@ -93,7 +93,7 @@ def nuts_draws(posterior: MEDPosterior | EPPosterior, run: Run, rng: np.random.G
     else:
         n = padded_size(len(y), least=128)
         arguments["b_slope"] = padded(arguments["b_slope"] @ to_theta, size)
-        # At the hinge's kinks the energy error falls slowly with the step, so short steps cost more.
+        # At the hinge's kinks the energy error falls slowly with the step, so short steps are dear.
         sampler, width = Sampler(_svm_potential, 0.6), size + 1
     arguments |= {"X": padded(X @ to_theta, n, size), "y": padded(y, n)}
 
