@@ -74,20 +74,20 @@ def sampling(case, n):
     )
 
 
-def parzen():
+def parzen(precision):
     def pairwise(s, r, h):
         def mean(a, b):
             return jnp.mean(jax.scipy.stats.norm.pdf(a[:, None], b, 2**0.5 * h))
 
         return mean(r, r) - 2 * mean(r, s) + mean(s, s)
 
-    s, r = (jnp.asarray(overlapping(n, 1, seed=n)[0][:, 0]) for n in (4086, 12198))
+    s, r = (jnp.asarray(overlapping(n, 1, seed=n)[0][:, 0], precision) for n in (4086, 12198))
     times = []
     for distance in (medppl.parzen_distance, pairwise):
         compiled = jax.jit(jax.value_and_grad(distance))
         compiled(s, r, 0.2)
         times.append(typical(lambda f=compiled: jax.block_until_ready(f(s, r, 0.2)), 3)[0])
-    work = "J and its gradient, 12,198 against 4,086"
+    work = f"J and its gradient, 12,198 against 4,086, {precision}"
     row(work, "jitted pairwise sum", *map(duration, times), ratio(*times[::-1]))
 
 
@@ -102,5 +102,7 @@ if __name__ == "__main__":
     memory = updates(200_000, 100, {"`LinearSVC`": LinearSVC().fit})
     for case, n in [("first call", 60), ("later call", 60), ("a batch of 67", 67)]:
         sampling(case, n)
-    parzen()
+    parzen("float32")
+    with jax.enable_x64(True):
+        parzen("float64")
     print(f"\nThe largest update's peak memory is {memory:.1f} times its data.")
