@@ -21,23 +21,30 @@ def random_update(seed):
 
 
 def coverage(name, draw, columns, repeats=200, **settings):
-    """The share of 95% intervals for the score that hold its limit, the fit to 200,000 rows."""
+    """The shares of 95% intervals that hold the score's average over repeats, and its limit.
+
+    The limit is the fit to 200,000 rows, so that share counts the prior's bias as well as noise.
+    """
     rows = draw(200, columns, repeats + 1)[0]
     limit = (
         medppl.BayesianSVC(**settings).fit(*draw(200_000, columns, repeats)).decision_function(rows)
     )
-    covered = []
+    fits = []
     for seed in range(repeats):
         clf = medppl.BayesianSVC(**settings)
         for X, y in medppl.datasets.batches(*draw(1000, columns, seed), 100, labelled=1.0):
             clf.partial_fit(X, y)
-        mean, variance = clf.latent_mean_and_variance(rows)
-        covered.append(np.mean(np.abs(mean - limit) < 1.96 * np.sqrt(variance)))
-    row(name, repeats, f"{np.mean(covered):.1%} ± {np.std(covered) / repeats**0.5:.1%}")
+        fits.append(clf.latent_mean_and_variance(rows))
+    means, variances = np.swapaxes(fits, 0, 1)
+    shares = [
+        np.mean(np.abs(means - truth) < 1.96 * np.sqrt(variances), axis=1)
+        for truth in (means.mean(axis=0), limit)
+    ]
+    row(name, repeats, *(f"{s.mean():.1%} ± {s.std() / repeats**0.5:.1%}" for s in shares))
 
 
 if __name__ == "__main__":
-    header("95% intervals after 10 batches of 100", "Repeats", "Coverage")
+    header("95% intervals after 10 batches of 100", "Repeats", "Hold the average", "The limit")
     coverage("linear, 5 columns", overlapping, 5)
     coverage("linear, 20 columns", overlapping, 20)
     coverage("linear, 5 columns, `C=10`", overlapping, 5, C=10)

@@ -105,6 +105,20 @@ def test_auto_leaves_them_where_they_hurt(rng):
     assert auto > off - 0.01
 
 
+@pytest.mark.parametrize("Classifier", [medppl.MEDClassifier, medppl.BayesianSVC])
+def test_a_kernel_model_is_softened_for_noisy_labels_and_not_for_clean_ones(rng, Classifier):
+    def flexibility(clf):
+        return clf.posterior_.C * clf.state_.kernel.variance
+
+    noisy = Classifier("rbf")
+    for size in (300, 300, 300, 1, 1, 1):
+        noisy.partial_fit(*blobs(rng, size, 10))
+    assert flexibility(noisy) < 6
+    assert noisy.score(*blobs(rng, 10_000, 10)) > 0.81  # the best is 0.841, and a sharp hinge 0.78
+    X, digit = load_digits(return_X_y=True)
+    assert flexibility(Classifier("rbf").fit(X[:300], digit[:300] % 2)) > 19
+
+
 def test_meds_confidence_matches_its_accuracy_on_noisy_streams(rng):
     X_test, y_test = blobs(rng, 5000, 20)
     gaps = []

@@ -35,7 +35,8 @@ class StreamingClassifier(Predictor, ClassifierMixin, BaseEstimator):
     gamma : γ of the "rbf" and "poly" kernels; "auto" takes it from the first rows.
     degree : the degree of the "poly" kernel.
     prior_sd : the prior sd of each standardised weight, or with a basis of the score itself.
-    intercept_sd : σ, the prior sd of b.
+        With a basis, "auto" here and for C suits the model to the noise in the labels.
+    intercept_sd : σ, the prior sd of b. "auto" is 1, or less where MED narrows its whole prior.
     n_neighbors : k of the graph.
     max_rank : the most landmarks in the kernel basis. A linear model has no basis up to twice as
         many columns.
@@ -59,7 +60,7 @@ class StreamingClassifier(Predictor, ClassifierMixin, BaseEstimator):
         gamma: float | str = "auto",
         degree: int = 3,
         prior_sd: float | str = "auto",
-        intercept_sd: float = 1.0,
+        intercept_sd: float | str = "auto",
         n_neighbors: int = 7,
         max_rank: int = 1500,
         standardize: bool = True,
@@ -88,6 +89,10 @@ class StreamingClassifier(Predictor, ClassifierMixin, BaseEstimator):
     @abstractmethod
     def _defaults(self, unit_kernel: Kernel | None, rows: Rows) -> tuple[float, float]:
         """The default prior sd and C, for a model with this kernel or without a basis."""
+
+    @abstractmethod
+    def _retuned(self, state: State, rows: Rows, codes: np.ndarray) -> State:
+        """A state that has a basis, with its defaults suited to the noise in the labels."""
 
     def _checked_C(self, C: Any) -> float:
         return checks.number("C", C, above=0)
@@ -176,7 +181,7 @@ class StreamingClassifier(Predictor, ClassifierMixin, BaseEstimator):
             everything = stack([earlier, alike]), np.append(state.buffer[1], codes)
             after, _ = self._from_scratch(*everything, state.classes, state.feature_names)
         else:
-            after, held_out = learn(state, rows, codes, self._rule(state))
+            after, held_out = self._learned(state, rows, codes)
             # A forecast is held out even from rows of the same subject, but says little about the
             # new model if this batch holds most of its labels.
             current = len(known) <= state.class_counts.sum()
@@ -192,8 +197,7 @@ class StreamingClassifier(Predictor, ClassifierMixin, BaseEstimator):
         self, rows: Rows, codes: np.ndarray, classes: np.ndarray, names: np.ndarray | None
     ) -> tuple[State, np.ndarray]:
         """The state after one update of the prior, and the rows' leave-one-out scores."""
-        blank = self._blank_state(rows, classes, names)
-        state, held_out = learn(blank, rows, codes, self._rule(blank))
+        state, held_out = self._learned(self._blank_state(rows, classes, names), rows, codes)
         if len(codes) < checks.count("warmup_rows", self.warmup_rows, least=0):
             state = replace(state, buffer=(rows.copy(), codes))
         return self._calibrated(state, held_out, codes[codes >= 0]), held_out
@@ -243,8 +247,10 @@ class StreamingClassifier(Predictor, ClassifierMixin, BaseEstimator):
     def _check_size(self, rank: int, count: int) -> None:
         checks.fits("The covariances with their workspace", (5, rank, rank), "Lower max_rank.")
 
-    def _rule(self, state: State) -> Rule:
-        return Rule(
+    def _learned(self, state: State, rows: Rows, codes: np.ndarray) -> tuple[State, np.ndarray]:
+        if state.basis is not None:
+            state = self._retuned(state, rows, codes)
+        rule = Rule(
             type(self)._update_each,
             self._forgets,
             C=state.default_C if self.C == "auto" else self._checked_C(self.C),
@@ -253,6 +259,7 @@ class StreamingClassifier(Predictor, ClassifierMixin, BaseEstimator):
             max_rank=checks.count("max_rank", self.max_rank),
             seed=checks.count("random_state", self.random_state or 0, least=0),
         )
+        return learn(state, rows, codes, rule)
 
 
 def _growth(before: State, after: State) -> float:

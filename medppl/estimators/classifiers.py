@@ -1,5 +1,6 @@
 """The two classifiers, which differ only in how a batch updates the posterior."""
 
+from dataclasses import replace
 from os import PathLike
 from typing import Any
 
@@ -11,7 +12,7 @@ from medppl.conjugate.gaussian import Gaussian
 from medppl.conjugate.kernels import Kernel, Rows
 from medppl.estimators import defaults, storage
 from medppl.estimators.base import StreamingClassifier
-from medppl.estimators.state import Posterior
+from medppl.estimators.state import Posterior, State
 
 _PARAMETERS = (StreamingClassifier.__doc__ or "").partition("\n")[2]
 
@@ -29,10 +30,28 @@ class MEDClassifier(StreamingClassifier):
 
     def _priors(self, rank: int, sd: float, count: int) -> tuple[Posterior, ...]:
         theta = Gaussian(np.zeros(rank), sd * np.eye(rank))
-        return (med.MEDPosterior(theta, 0.0, med.checked_intercept_sd(self.intercept_sd)),) * count
+        sigma = 1.0 if self.intercept_sd == "auto" else med.checked_intercept_sd(self.intercept_sd)
+        return (med.MEDPosterior(theta, 0.0, sigma),) * count
 
     def _defaults(self, unit_kernel: Kernel | None, rows: Rows) -> tuple[float, float]:
         return 1.0 if unit_kernel is None else defaults.MED_VARIANCE**0.5, 10.0
+
+    def _retuned(self, state: State, rows: Rows, codes: np.ndarray) -> State:
+        # C cannot go below 1, so noisy labels need a narrower prior. Only a first fit can set it.
+        few = np.sum(codes >= 0) < defaults.LEAST_LABELS_TO_SOFTEN
+        if self.prior_sd != "auto" or state.n_rows or few:
+            return state
+        flexibility, variance = defaults.flexibility(state, rows, codes)
+        if flexibility == defaults.FLEXIBILITIES[0]:
+            return state
+        shrink = flexibility / state.default_C / variance
+        kernel = replace(state.kernel, variance=state.kernel.variance * shrink)
+        priors: Any = state.posteriors
+        if self.intercept_sd == "auto":  # or b alone would answer each small batch
+            priors = tuple(replace(each, intercept_sd=shrink**0.5) for each in priors)
+        assert state.basis is not None
+        basis = replace(state.basis, kernel=kernel)
+        return replace(state, kernel=kernel, basis=basis, posteriors=priors)
 
     def _checked_C(self, C: Any) -> float:
         return med.checked_margin_rate(C)
@@ -42,24 +61,29 @@ class BayesianSVC(StreamingClassifier):
     __doc__ = f"""The Bayesian SVM: MED's priors, conditioned on the margins.
 
     The update is expectation propagation. Labels add precision, so uncertainty shrinks and earlier
-    batches are not forgotten. Any C > 0 works. By default it is 1, and higher for a kernel over
-    many columns.
+    batches are not forgotten. Any C > 0 works. By default it is 1, and for a kernel higher as
+    far as held-out error allows, chosen afresh whenever the count of labels has doubled.
     {_PARAMETERS}"""
 
     _update_each = staticmethod(ep.update_each)  # type: ignore[assignment]
     _forgets = False
 
     def _priors(self, rank: int, sd: float, count: int) -> tuple[Posterior, ...]:
-        sds = np.append(
-            np.full(rank, sd), checks.number("intercept_sd", self.intercept_sd, above=0)
-        )
+        sigma = checks.number_or_auto("intercept_sd", self.intercept_sd, above=0) or 1.0
+        sds = np.append(np.full(rank, sd), sigma)
         return (ep.EPPosterior(Gaussian(np.zeros(rank + 1), np.diag(sds))),) * count
 
     def _defaults(self, unit_kernel: Kernel | None, rows: Rows) -> tuple[float, float]:
-        if unit_kernel is None:
-            return 1.0, 1.0
-        variance = defaults.conditioned_variance(unit_kernel, rows)
-        return variance**0.5, defaults.FLEXIBILITY / variance
+        variance = 1.0 if unit_kernel is None else defaults.conditioned_variance(unit_kernel, rows)
+        return variance**0.5, 1.0
+
+    def _retuned(self, state: State, rows: Rows, codes: np.ndarray) -> State:
+        before = int(state.class_counts.sum())
+        doubled = (before + int(np.sum(codes >= 0))).bit_length() > before.bit_length()
+        if self.C != "auto" or not doubled:
+            return state
+        flexibility, variance = defaults.flexibility(state, rows, codes)
+        return replace(state, default_C=max(flexibility / variance, 1.0))
 
     def _check_size(self, rank: int, count: int) -> None:
         super()._check_size(rank, count)

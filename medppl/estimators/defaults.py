@@ -1,15 +1,20 @@
-"""The kernel's settings, taken from the first rows of a stream."""
+"""A kernel model's default settings, taken from the data."""
 
 from dataclasses import replace
 
 import numpy as np
 
-from medppl.conjugate.kernels import Kernel, Rows, row_norms, squared_distances
+from medppl.conjugate.kernels import Kernel, Rows, row_norms, squared_distances, stack
 from medppl.conjugate.linalg import add_diagonal
+from medppl.estimators import labels
+from medppl.estimators.smoothing import held_out_error
+from medppl.estimators.state import State
 
 PROBE_ROWS = 200
 MED_VARIANCE = 10.0  # the prior variance of a kernel model's score
-FLEXIBILITY = 20.0  # for the Bayesian SVM, that variance times C
+FLEXIBILITIES = 20.0, 5.0, 1.25  # the choices of that variance times C
+JUDGED_LABELS = 500
+LEAST_LABELS_TO_SOFTEN = 100  # MED's choice is for good, so it needs more evidence
 UNSHARED_VARIANCE = 0.1
 
 
@@ -35,12 +40,32 @@ def unit_kernel(kernel: Kernel, rows: Rows, choose_gamma: bool) -> Kernel:
 
 
 def conditioned_variance(unit: Kernel, rows: Rows) -> float:
-    """The prior variance of the score for the Bayesian SVM, whose C is FLEXIBILITY over this.
+    """The prior variance of the score for the Bayesian SVM.
 
-    The product fixes the posterior's mode. But the part of a row's score that it shares with no
-    other row acts as noise on its margin, and blurs the posterior mean. With many columns that
+    Its product with C fixes the posterior's mode. But the part of a row's score that it shares with
+    no other row acts as noise on its margin, and blurs the posterior mean. With many columns that
     part is large, so the variance is lowered until it is small against the margin.
     """
     gram = add_diagonal(unit(rows, rows), 1e-6)
     unshared = np.median(1 / np.linalg.inv(gram).diagonal())
-    return float(min(FLEXIBILITY, UNSHARED_VARIANCE / max(unshared, 1e-6)))
+    return float(min(FLEXIBILITIES[0], UNSHARED_VARIANCE / max(unshared, 1e-6)))
+
+
+def flexibility(state: State, X: Rows, codes: np.ndarray) -> tuple[float, float]:
+    """The best of FLEXIBILITIES, and the prior variance that the score has now.
+
+    Clean labels want a high one, which would fit noisy labels one by one. Each is judged by the
+    leave-one-out error of a kernel regression with its inverse as the ridge, on a sample of the
+    labelled rows so far and in the batch (X, `codes`).
+    """
+    past, new = state.reservoir, np.flatnonzero(codes >= 0)
+    share = min(JUDGED_LABELS / (state.class_counts.sum() + len(new)), 1)
+    old = np.argsort(past.keys)[: round(share * state.class_counts.sum())]
+    new = new[np.linspace(0, len(new) - 1, round(share * len(new))).astype(int)]
+    rows = stack([past.rows[old], state.scaler(X[new])])
+    signs = labels.signs(np.append(past.codes[old], codes[new]), len(state.classes))
+    gram = state.kernel(rows, rows)
+    variance = gram.diagonal().mean() or 1.0
+    gram = gram / variance + 1  # the 1 is an intercept
+    errors = [held_out_error(gram, signs, signs[:, :0], 1 / f) for f in FLEXIBILITIES]
+    return FLEXIBILITIES[np.argmin(errors)], float(variance)

@@ -75,7 +75,7 @@ class Candidates:
             ):
                 return 2.0 * (signs.size + earlier_signs.size)  # as bad as guessing
             # With a choice of noise levels, smoothing gets no credit for merely acting as a ridge.
-            return min(_held_out_error(gram, signs, earlier_signs, noise * f) for f in (1, 10))
+            return min(held_out_error(gram, signs, earlier_signs, noise * f) for f in (1, 10))
 
         errors = np.full(N_CANDIDATES, np.inf)
         errors[0] = BENEFIT_OF_DOUBT * error(targets, least_margin=-np.inf)
@@ -87,7 +87,7 @@ class Candidates:
         return errors
 
 
-def _held_out_error(
+def held_out_error(
     gram: np.ndarray, signs: np.ndarray, earlier_signs: np.ndarray, noise: float
 ) -> float:
     """Σ max(0, 1 − yf)² of a kernel regression: left out in turn, and on the earlier rows."""
