@@ -105,6 +105,14 @@ def test_auto_leaves_them_where_they_hurt(rng):
     assert auto > off - 0.01
 
 
+def test_auto_does_not_harm_a_linear_model_of_many_columns_and_classes(rng):
+    y = rng.integers(20, size=2400)
+    X = rng.normal(size=(2400, 300)) + 0.3 * rng.normal(size=(20, 300))[y]
+    shown = np.where(np.arange(400) < 100, y[:400], np.nan)
+    auto, plain = (medppl.BayesianSVC(beta=beta).fit(X[:400], shown) for beta in ("auto", 0))
+    assert auto.score(X[400:], y[400:]) > plain.score(X[400:], y[400:]) - 0.02
+
+
 @pytest.mark.parametrize("Classifier", [medppl.MEDClassifier, medppl.BayesianSVC])
 def test_a_kernel_model_is_softened_for_noisy_labels_and_not_for_clean_ones(rng, Classifier):
     def flexibility(clf):

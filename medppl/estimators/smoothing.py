@@ -18,6 +18,7 @@ STRENGTHS = (0.3, 3.0, 30.0, 300.0)  # β times the prior variance of the score
 # One batch shows little of what smoothing gains over a stream, so a near tie goes to smoothing.
 BENEFIT_OF_DOUBT = 1.02
 LEAST_MARGIN = 3.0
+ROWS_PER_COLUMN = 3
 N_CANDIDATES = 1 + len(GRAPHS) * len(STRENGTHS)  # the first is no smoothing
 
 
@@ -67,7 +68,7 @@ class Candidates:
         contrasts = signs - signs.mean(axis=1, keepdims=True)
 
         def error(solved: np.ndarray, least_margin: float = LEAST_MARGIN) -> float:
-            gram = tested @ solved + 1  # the 1 is an intercept
+            gram = tested @ solved + 1 + self.variance  # with an intercept as wide as the score
             # A regression survives any shrinkage, but a hinge whose scores cannot reach the margin
             # even with every α at C predicts the larger class everywhere.
             if C * np.sum(contrasts @ gram[:judged] * contrasts) < least_margin * np.sum(
@@ -79,8 +80,11 @@ class Candidates:
 
         errors = np.full(N_CANDIDATES, np.inf)
         errors[0] = BENEFIT_OF_DOUBT * error(targets, least_margin=-np.inf)
+        joined = features[:n].copy()
+        if self.kernel.kind == "linear" and ROWS_PER_COLUMN * rows.shape[1] > n:
+            joined[:judged] = 0  # a penalty on so many weights fits its own rows, and not new ones
         for index, laplacian in enumerate(self._graphs):
-            roughness = features[:n].T @ (laplacian @ features[:n])
+            roughness = joined.T @ (laplacian @ joined)
             for candidate in range(1 + index * len(STRENGTHS), 1 + (index + 1) * len(STRENGTHS)):
                 system = add_diagonal(2 * self.penalty(candidate)[1] * roughness, 1.0)
                 errors[candidate] = error(np.linalg.solve(system, targets))
