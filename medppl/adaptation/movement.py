@@ -31,9 +31,21 @@ def measure_movement(
     state: State, reference: Reference, scaled: Rows, rng: np.random.Generator
 ) -> Movement:
     """The movement from the reservoir to the standardised target rows."""
-    source = state.features(state.reservoir.rows)[0]
-    target = state.features(scaled[rng.permutation(scaled.shape[0])[:SAMPLE_ROWS]])[0]
-    means = np.array([source[reference.codes == c].mean(axis=0) for c in range(len(state.classes))])
+    rows = state.reservoir.rows, scaled[rng.permutation(scaled.shape[0])[:SAMPLE_ROWS]]
+    source, target = (state.features(each)[0] for each in rows)
+    size, moved = _off_axis(reference, source, target, rng)
+    if state.basis is not None and not sparse.issparse(scaled):
+        # A kernel's features fade as rows move away, so their mean understates the movement.
+        size = max(size, _off_axis(reference, *rows, rng)[0])
+    return Movement(size, np.sqrt(moved**2 @ state.means**2))
+
+
+def _off_axis(
+    reference: Reference, source: np.ndarray, target: np.ndarray, rng: np.random.Generator
+) -> tuple[float, np.ndarray]:
+    """The size of the movement beyond noise, and that movement."""
+    classes = range(len(reference.balance))
+    means = np.array([source[reference.codes == c].mean(axis=0) for c in classes])
     axes = np.linalg.qr((means[1:] - means[0]).T).Q
 
     def off_axis(rows: np.ndarray) -> np.ndarray:
@@ -49,9 +61,9 @@ def measure_movement(
     noise = spread * (1 / len(target) + 1 / np.bincount(reference.codes).min())
     excess = moved @ moved - noise * (1 + 3 * unevenness)
     if excess <= 0 or axes.shape[1] >= len(axes):
-        return Movement(0.0, np.zeros(state.means.shape[1]))
-    shift = np.sqrt(moved**2 @ state.means**2 * excess / (moved @ moved))
-    return Movement(float(np.sqrt(excess / (reference.balance @ spreads + 1e-12))), shift)
+        return 0.0, 0 * moved
+    size = np.sqrt(excess / (reference.balance @ spreads + 1e-12))
+    return float(size), moved * np.sqrt(excess / (moved @ moved))
 
 
 def restandardiser(state: State, reference: Reference, scaled: Rows) -> Scaler | None:
