@@ -6,7 +6,7 @@ import pytest
 from helpers import blobs, stream
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
-from sklearn.datasets import load_digits, make_moons
+from sklearn.datasets import load_digits, make_classification, make_moons
 from sklearn.impute import SimpleImputer
 from sklearn.model_selection import GridSearchCV, cross_val_score
 from sklearn.pipeline import make_pipeline
@@ -103,6 +103,15 @@ def test_auto_leaves_them_where_they_hurt(rng):
     )
     assert heavy < off - 0.05
     assert auto > off - 0.01
+
+
+def test_meds_smoothing_does_not_pile_up_over_small_batches():
+    X, y = make_classification(3000, 20, n_informative=8, class_sep=1.5, random_state=1)
+    auto, plain = (medppl.MEDClassifier("rbf", beta=beta) for beta in ("auto", 0))
+    for batch in medppl.datasets.batches(X[:1500], y[:1500], 100, labelled=0.15):
+        auto.partial_fit(*batch)
+        plain.partial_fit(*batch)
+    assert auto.score(X[1500:], y[1500:]) > plain.score(X[1500:], y[1500:]) - 0.02
 
 
 def test_auto_does_not_harm_a_linear_model_of_many_columns_and_classes(rng):

@@ -20,6 +20,16 @@ BENEFIT_OF_DOUBT = 1.02
 LEAST_MARGIN = 3.0
 ROWS_PER_COLUMN = 3
 N_CANDIDATES = 1 + len(GRAPHS) * len(STRENGTHS)  # the first is no smoothing
+SETTLED_LABELS = 30
+
+
+def best_candidate(errors: np.ndarray, n_earlier_labels: int) -> int:
+    """The candidate with the least error, counting up to double for any strength but the weakest.
+
+    Smoothing cannot be undone, and what suits one batch's few labels blurs the many of a stream.
+    """
+    is_strong = np.append(False, np.tile(np.array(STRENGTHS) > STRENGTHS[0], len(GRAPHS)))
+    return int(np.argmin(errors * (1 + is_strong * min(n_earlier_labels / SETTLED_LABELS, 1))))
 
 
 class Candidates:

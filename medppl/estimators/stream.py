@@ -98,7 +98,9 @@ def _smoothness(
     some = np.argsort(past.keys)[: smoothing.JUDGED_LABELS]
     earlier = past.rows[some], labels.signs(past.codes[some], n_classes)
     errors = 0.9 * errors + candidates.errors(labels.signs(judged, n_classes), *earlier, rule.C)
-    if (best := int(np.argmin(errors))) == 0:
+    # Smoothing is all the precision that MED ever gains, so too much of it harms MED most.
+    n_earlier = state.class_counts.sum() if rule.forgets else 0
+    if (best := smoothing.best_candidate(errors, n_earlier)) == 0:
         return None, 0.0, errors
     laplacian, beta = candidates.penalty(best)
     # β was judged as if these were all the rows and labels. Penalties add up over a stream, and
