@@ -50,6 +50,7 @@ class StreamingClassifier(Predictor, ClassifierMixin, BaseEstimator):
 
     _update_each: Callable[..., list[Posterior]]
     _forgets: bool
+    _default_C: float
 
     def __init__(
         self,
@@ -87,8 +88,8 @@ class StreamingClassifier(Predictor, ClassifierMixin, BaseEstimator):
         """`count` priors with θ ~ N(0, sd² I)."""
 
     @abstractmethod
-    def _defaults(self, unit_kernel: Kernel | None, rows: Rows) -> tuple[float, float]:
-        """The default prior sd and C, for a model with this kernel or without a basis."""
+    def _default_sd(self, unit_kernel: Kernel | None, rows: Rows) -> float:
+        """The default prior sd, for a model with this kernel or without a basis."""
 
     @abstractmethod
     def _retuned(self, state: State, rows: Rows, codes: np.ndarray) -> State:
@@ -225,7 +226,7 @@ class StreamingClassifier(Predictor, ClassifierMixin, BaseEstimator):
         kernel = Kernel(self.kernel, 1.0, gamma or 1.0, checks.count("degree", self.degree))
         if needs_basis:
             kernel = defaults.unit_kernel(kernel, probe, choose_gamma=gamma is None)
-        sd, C = self._defaults(kernel if needs_basis else None, probe)
+        sd = self._default_sd(kernel if needs_basis else None, probe)
         sd = checks.number_or_auto("prior_sd", self.prior_sd, above=0) or sd
         kernel = replace(kernel, variance=kernel.variance * sd**2)
         no_scores, no_codes = np.zeros((0, count)), np.zeros(0, dtype=int)
@@ -235,7 +236,7 @@ class StreamingClassifier(Predictor, ClassifierMixin, BaseEstimator):
             scaler=scaler,
             kernel=kernel,
             basis=Basis(kernel, probe[:0], np.zeros((0, 0))) if needs_basis else None,
-            default_C=C,
+            default_C=self._default_C,
             posteriors=self._priors(0 if needs_basis else p, sd, count),
             calibration=Calibration(no_scores, no_codes),
             reservoir=Reservoir(probe[:0], no_codes, np.zeros(0), no_scores),
@@ -264,6 +265,6 @@ class StreamingClassifier(Predictor, ClassifierMixin, BaseEstimator):
 
 def _growth(before: State, after: State) -> float:
     """How much larger the scores have become. A model that forgets can change scale at will."""
-    rows = before.reservoir.rows[np.argsort(before.reservoir.keys)[:64]]
+    rows = before.reservoir.rows[before.reservoir.sample(64)]
     old, new = (np.linalg.norm(state.scaled_scores(rows)) for state in (before, after))
     return float(new / old) if old and new else 1.0

@@ -27,14 +27,15 @@ class MEDClassifier(StreamingClassifier):
 
     _update_each = staticmethod(med.update_each)  # type: ignore[assignment]
     _forgets = True
+    _default_C = 10.0
 
     def _priors(self, rank: int, sd: float, count: int) -> tuple[Posterior, ...]:
         theta = Gaussian(np.zeros(rank), sd * np.eye(rank))
         sigma = 1.0 if self.intercept_sd == "auto" else med.checked_intercept_sd(self.intercept_sd)
         return (med.MEDPosterior(theta, 0.0, sigma),) * count
 
-    def _defaults(self, unit_kernel: Kernel | None, rows: Rows) -> tuple[float, float]:
-        return 1.0 if unit_kernel is None else defaults.MED_VARIANCE**0.5, 10.0
+    def _default_sd(self, unit_kernel: Kernel | None, rows: Rows) -> float:
+        return 1.0 if unit_kernel is None else defaults.MED_VARIANCE**0.5
 
     def _retuned(self, state: State, rows: Rows, codes: np.ndarray) -> State:
         # C cannot go below 1, so noisy labels need a narrower prior. Only a first fit can set it.
@@ -67,15 +68,16 @@ class BayesianSVC(StreamingClassifier):
 
     _update_each = staticmethod(ep.update_each)  # type: ignore[assignment]
     _forgets = False
+    _default_C = 1.0
 
     def _priors(self, rank: int, sd: float, count: int) -> tuple[Posterior, ...]:
         sigma = checks.number_or_auto("intercept_sd", self.intercept_sd, above=0) or 1.0
         sds = np.append(np.full(rank, sd), sigma)
         return (ep.EPPosterior(Gaussian(np.zeros(rank + 1), np.diag(sds))),) * count
 
-    def _defaults(self, unit_kernel: Kernel | None, rows: Rows) -> tuple[float, float]:
+    def _default_sd(self, unit_kernel: Kernel | None, rows: Rows) -> float:
         variance = 1.0 if unit_kernel is None else defaults.conditioned_variance(unit_kernel, rows)
-        return variance**0.5, 1.0
+        return variance**0.5
 
     def _retuned(self, state: State, rows: Rows, codes: np.ndarray) -> State:
         before = int(state.class_counts.sum())

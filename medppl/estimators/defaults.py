@@ -60,7 +60,7 @@ def flexibility(state: State, X: Rows, codes: np.ndarray) -> tuple[float, float]
     """
     past, new = state.reservoir, np.flatnonzero(codes >= 0)
     share = min(JUDGED_LABELS / (state.class_counts.sum() + len(new)), 1)
-    old = np.argsort(past.keys)[: round(share * state.class_counts.sum())]
+    old = past.sample(round(share * state.class_counts.sum()))
     new = new[np.linspace(0, len(new) - 1, round(share * len(new))).astype(int)]
     rows = stack([past.rows[old], state.scaler(X[new])])
     signs = labels.signs(np.append(past.codes[old], codes[new]), len(state.classes))

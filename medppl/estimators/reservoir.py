@@ -25,6 +25,10 @@ class Reservoir:
     keys: np.ndarray
     optimism: np.ndarray
 
+    def sample(self, count: int) -> np.ndarray:
+        """The positions of up to `count` rows, which are a random sample of the labelled rows."""
+        return np.argsort(self.keys)[:count]
+
     def extended(self, new: "Reservoir", n_classes: int, retention: np.ndarray) -> "Reservoir":
         """The reservoir after a batch, which left the share `retention` of the old optimism."""
         most = MAX_ROWS if sparse.issparse(new.rows) else MAX_ENTRIES // new.rows.shape[1]

@@ -72,7 +72,8 @@ class Candidates:
             empty = Basis(self.kernel, rows[:0], np.zeros((0, 0)))
             features = empty.grown(self.X[: self.max_rank], self.max_rank).features(rows)
         features -= features[:n].mean(axis=0)
-        tested, targets = np.vstack([features[:judged], features[n:]]), features[:judged].T
+        tested = np.vstack([features[:judged], features[n:]])
+        targets, joined = tested[:judged].T, features[:n]
 
         noise = np.clip(1 / C, 1e-3, 1)
         contrasts = signs - signs.mean(axis=1, keepdims=True)
@@ -90,7 +91,6 @@ class Candidates:
 
         errors = np.full(N_CANDIDATES, np.inf)
         errors[0] = BENEFIT_OF_DOUBT * error(targets, least_margin=-np.inf)
-        joined = features[:n].copy()
         if self.kernel.kind == "linear" and ROWS_PER_COLUMN * rows.shape[1] > n:
             joined[:judged] = 0  # a penalty on so many weights fits its own rows, and not new ones
         for index, laplacian in enumerate(self._graphs):

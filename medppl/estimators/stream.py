@@ -95,7 +95,7 @@ def _smoothness(
     candidates = smoothing.Candidates(rows, state.kernel, rule.n_neighbors, rule.max_rank)
     judged = codes[codes >= 0][: smoothing.JUDGED_LABELS]
     past, n_classes = state.reservoir, len(state.classes)
-    some = np.argsort(past.keys)[: smoothing.JUDGED_LABELS]
+    some = past.sample(smoothing.JUDGED_LABELS)
     earlier = past.rows[some], labels.signs(past.codes[some], n_classes)
     errors = 0.9 * errors + candidates.errors(labels.signs(judged, n_classes), *earlier, rule.C)
     # Smoothing is all the precision that MED ever gains, so too much of it harms MED most.
