@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from medppl import datasets, models, plots
     from medppl.adaptation.adapt import adapt
-    from medppl.conjugate.graph import knn_laplacian
-    from medppl.conjugate.med import prior, update
     from medppl.estimators.classifiers import BayesianSVC, MEDClassifier, load
     from medppl.estimators.splitter import LabelledKFold
+    from medppl.features.graph import knn_laplacian
     from medppl.inference.sampling import get_model, sample, sample_model
     from medppl.inference.validation import validate
+    from medppl.med.posterior import prior, update
     from medppl.models.parzen import parzen_distance, parzen_factor
 
 __version__ = "0.1.0"
@@ -42,14 +42,14 @@ _HOMES = {
     "MEDClassifier": "estimators.classifiers",
     "adapt": "adaptation.adapt",
     "get_model": "inference.sampling",
-    "knn_laplacian": "conjugate.graph",
+    "knn_laplacian": "features.graph",
     "load": "estimators.classifiers",
     "parzen_distance": "models.parzen",
     "parzen_factor": "models.parzen",
-    "prior": "conjugate.med",
+    "prior": "med.posterior",
     "sample": "inference.sampling",
     "sample_model": "inference.sampling",
-    "update": "conjugate.med",
+    "update": "med.posterior",
     "validate": "inference.validation",
 }
 

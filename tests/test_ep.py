@@ -6,8 +6,8 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss
 
 import medppl
-from medppl.conjugate.design import Design
-from medppl.conjugate.ep import hinge_sites
+from medppl.algebra.design import Design
+from medppl.ep.hinge import hinge_sites
 
 
 @pytest.mark.parametrize("C", [0.2, 1.0, 30.0])

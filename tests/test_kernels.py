@@ -7,10 +7,10 @@ from sklearn.datasets import make_moons
 from sklearn.metrics.pairwise import laplacian_kernel, polynomial_kernel, rbf_kernel
 
 import medppl
-from medppl.conjugate.basis import Basis, rebase
-from medppl.conjugate.batch import Batch
-from medppl.conjugate.gaussian import Gaussian
-from medppl.conjugate.kernels import Kernel
+from medppl.algebra.gaussian import Gaussian
+from medppl.features.basis import Basis, rebase
+from medppl.features.kernels import Kernel
+from medppl.med.batch import Batch
 
 
 @pytest.mark.parametrize(

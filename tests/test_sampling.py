@@ -13,7 +13,7 @@ from numpyro.infer.util import log_density
 from sklearn.datasets import load_iris
 
 import medppl
-from medppl.conjugate.gaussian import Gaussian
+from medppl.algebra.gaussian import Gaussian
 from medppl.inference import nuts
 from medppl.inference.containers import import_arviz
 

@@ -215,4 +215,4 @@ def test_closed_forms_and_models_load_apart():
     use = "medppl.update(medppl.prior(1), [[1], [-1]], [1, -1], beta=1)"
     fit = "medppl.BayesianSVC().fit([[1], [-1]], [1, -1])"
     assert not loaded(f"{use}; {fit}") & {"jax", "arviz", "numpyro"}
-    assert "medppl.conjugate" not in loaded("medppl.models")
+    assert "medppl.med" not in loaded("medppl.models")

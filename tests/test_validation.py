@@ -7,7 +7,7 @@ from helpers import blobs, second_update, solve_dual, stream
 from sklearn.datasets import load_iris
 
 import medppl
-from medppl.conjugate.gaussian import Gaussian
+from medppl.algebra.gaussian import Gaussian
 
 
 def failures(report):

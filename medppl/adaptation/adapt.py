@@ -10,7 +10,7 @@ from medppl.adaptation.adapted import AdaptedClassifier, Correction, Match, with
 from medppl.adaptation.descent import boost, descend
 from medppl.adaptation.posterior import infer_drift
 from medppl.adaptation.reference import Reference
-from medppl.conjugate.design import with_ones
+from medppl.algebra.design import with_ones
 from medppl.estimators.base import StreamingClassifier
 from medppl.estimators.calibration import logits
 from medppl.inference.nuts import Run

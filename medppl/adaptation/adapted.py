@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from medppl.conjugate.kernels import Rows
-from medppl.conjugate.linalg import row_blocks
+from medppl.algebra.linalg import row_blocks
 from medppl.estimators.predictor import Predictor
 from medppl.estimators.state import State
+from medppl.features.kernels import Rows
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,8 +11,8 @@ import numpy as np
 
 from medppl.adaptation.movement import Movement
 from medppl.adaptation.reference import Reference
-from medppl.estimators import labels
 from medppl.models.drift import SQUASH_SCALE
+from medppl.tables import labels
 
 SAME_BALANCE = 0.7  # prior probabilities
 UNSEEN_DRIFT = 0.2  # of a drift that the features do not show; it falls as they move

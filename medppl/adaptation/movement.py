@@ -6,9 +6,9 @@ import numpy as np
 from scipy import sparse
 
 from medppl.adaptation.reference import Reference
-from medppl.conjugate.kernels import Rows
 from medppl.estimators.columns import Scaler
 from medppl.estimators.state import State
+from medppl.features.kernels import Rows
 
 SAMPLE_ROWS = 2_000
 LEAST_ROWS_TO_STANDARDISE = 10

@@ -13,8 +13,8 @@ from medppl.adaptation.hypotheses import Hypothesis, Problem
 from medppl.adaptation.modes import find_modes
 from medppl.adaptation.movement import measure_movement, restandardiser
 from medppl.adaptation.reference import Reference
-from medppl.conjugate.kernels import Rows
 from medppl.estimators.state import State
+from medppl.features.kernels import Rows
 from medppl.inference.containers import to_arviz
 from medppl.inference.nuts import Run
 

@@ -12,15 +12,16 @@ from scipy import sparse
 from sklearn.base import BaseEstimator, ClassifierMixin
 
 from medppl import checks
-from medppl.conjugate.basis import Basis
-from medppl.conjugate.kernels import KERNELS, Kernel, Rows, dense, stack
-from medppl.estimators import defaults, history, labels, smoothing, storage
+from medppl.estimators import defaults, history, smoothing, storage
 from medppl.estimators.calibration import WINDOW, Calibration
 from medppl.estimators.columns import Scaler, column_names, read_rows
 from medppl.estimators.predictor import Predictor
 from medppl.estimators.reservoir import Reservoir
 from medppl.estimators.state import Posterior, State
 from medppl.estimators.stream import Rule, learn
+from medppl.features.basis import Basis
+from medppl.features.kernels import KERNELS, Kernel, Rows, dense, stack
+from medppl.tables import labels
 
 
 class StreamingClassifier(Predictor, ClassifierMixin, BaseEstimator):

@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 
 from medppl import checks
-from medppl.conjugate import ep, med
-from medppl.conjugate.gaussian import Gaussian
-from medppl.conjugate.kernels import Kernel, Rows
+from medppl.algebra.gaussian import Gaussian
+from medppl.ep import hinge as ep
 from medppl.estimators import defaults, storage
 from medppl.estimators.base import StreamingClassifier
 from medppl.estimators.state import Posterior, State
+from medppl.features.kernels import Kernel, Rows
+from medppl.med import posterior as med
 
 _PARAMETERS = (StreamingClassifier.__doc__ or "").partition("\n")[2]
 

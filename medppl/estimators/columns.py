@@ -8,7 +8,7 @@ import numpy as np
 from scipy import sparse
 from sklearn.utils.validation import check_array
 
-from medppl.conjugate.kernels import Rows, dense
+from medppl.features.kernels import Rows, dense
 
 
 def column_names(X: Any) -> np.ndarray | None:

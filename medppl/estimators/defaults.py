@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from medppl.conjugate.kernels import Kernel, Rows, row_norms, squared_distances, stack
-from medppl.conjugate.linalg import add_diagonal
-from medppl.estimators import labels
+from medppl.algebra.linalg import add_diagonal
 from medppl.estimators.smoothing import held_out_error
 from medppl.estimators.state import State
+from medppl.features.kernels import Kernel, Rows, row_norms, squared_distances, stack
+from medppl.tables import labels
 
 PROBE_ROWS = 200
 MED_VARIANCE = 10.0  # the prior variance of a kernel model's score

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import log_softmax
 
-from medppl.conjugate.linalg import squared_norms
+from medppl.algebra.linalg import squared_norms
 from medppl.estimators.calibration import logits
 from medppl.estimators.state import State
 

@@ -5,9 +5,9 @@ from dataclasses import replace
 import numpy as np
 
 from medppl import checks
-from medppl.conjugate.basis import rebase
-from medppl.conjugate.kernels import Rows
 from medppl.estimators.state import State
+from medppl.features.basis import rebase
+from medppl.features.kernels import Rows
 
 CANDIDATE_ROWS = 2_000
 MAX_FEATURE_ENTRIES = 2**27

@@ -9,11 +9,11 @@ from sklearn.utils import ClassifierTags, InputTags, Tags, TargetTags
 from sklearn.utils.validation import validate_data
 
 from medppl import checks
-from medppl.conjugate.kernels import Rows
-from medppl.estimators import labels
 from medppl.estimators.calibration import logits
 from medppl.estimators.columns import read_rows
 from medppl.estimators.state import State
+from medppl.features.kernels import Rows
+from medppl.tables import labels
 
 
 class Predictor(ABC):

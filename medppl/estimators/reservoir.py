@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import sparse
 
-from medppl.conjugate.kernels import Rows, stack
+from medppl.features.kernels import Rows, stack
 
 MAX_ROWS = 2_000
 MAX_ENTRIES = 2**23

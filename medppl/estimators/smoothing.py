@@ -5,10 +5,10 @@ from functools import cached_property
 import numpy as np
 from scipy import sparse
 
-from medppl.conjugate.basis import Basis
-from medppl.conjugate.graph import knn_laplacian
-from medppl.conjugate.kernels import Kernel, Rows, dot, stack
-from medppl.conjugate.linalg import add_diagonal
+from medppl.algebra.linalg import add_diagonal
+from medppl.features.basis import Basis
+from medppl.features.graph import knn_laplacian
+from medppl.features.kernels import Kernel, Rows, dot, stack
 
 GRAPH_ROWS = 2_000
 JUDGED_LABELS = 300

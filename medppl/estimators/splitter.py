@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from sklearn.model_selection import BaseCrossValidator, StratifiedKFold
 
-from medppl.estimators.labels import read_labels, refuse_phantoms
+from medppl.tables.labels import read_labels, refuse_phantoms
 
 
 class LabelledKFold(BaseCrossValidator):

@@ -6,14 +6,14 @@ from typing import TypeAlias
 
 import numpy as np
 
-from medppl.conjugate.basis import Basis
-from medppl.conjugate.ep import EPPosterior
-from medppl.conjugate.kernels import Kernel, Rows
-from medppl.conjugate.linalg import row_blocks
-from medppl.conjugate.med import MEDPosterior
+from medppl.algebra.linalg import row_blocks
+from medppl.ep.hinge import EPPosterior
 from medppl.estimators.calibration import Calibration
 from medppl.estimators.columns import Scaler
 from medppl.estimators.reservoir import Reservoir
+from medppl.features.basis import Basis
+from medppl.features.kernels import Kernel, Rows
+from medppl.med.posterior import MEDPosterior
 
 Posterior: TypeAlias = MEDPosterior | EPPosterior
 

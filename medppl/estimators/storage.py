@@ -13,16 +13,16 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from medppl.conjugate.basis import Basis
-from medppl.conjugate.batch import Batch
-from medppl.conjugate.ep import EPPosterior
-from medppl.conjugate.gaussian import Gaussian
-from medppl.conjugate.kernels import Kernel
-from medppl.conjugate.med import MEDPosterior
+from medppl.algebra.gaussian import Gaussian
+from medppl.ep.hinge import EPPosterior
 from medppl.estimators.calibration import Calibration
 from medppl.estimators.columns import Scaler
 from medppl.estimators.reservoir import Reservoir
 from medppl.estimators.state import State
+from medppl.features.basis import Basis
+from medppl.features.kernels import Kernel
+from medppl.med.batch import Batch
+from medppl.med.posterior import MEDPosterior
 
 # The names and fields of RECORDS are the format. Changing one needs a new version and a migration.
 FORMAT_VERSION = 1

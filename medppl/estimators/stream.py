@@ -6,13 +6,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy import sparse
 
-from medppl.conjugate.batch import Batch
-from medppl.conjugate.graph import knn_laplacian
-from medppl.conjugate.kernels import Rows, stack
-from medppl.estimators import labels, smoothing
+from medppl.estimators import smoothing
 from medppl.estimators.landmarks import make_room
 from medppl.estimators.reservoir import Reservoir
 from medppl.estimators.state import Posterior, State
+from medppl.features.graph import knn_laplacian
+from medppl.features.kernels import Rows, stack
+from medppl.med.batch import Batch
+from medppl.tables import labels
 
 FIXED_BETA_GRAPH_ROWS = 20_000
 

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from medppl.conjugate.design import with_ones
-from medppl.conjugate.ep import EPPosterior
-from medppl.conjugate.med import MEDPosterior
+from medppl.algebra.design import with_ones
+from medppl.ep.hinge import EPPosterior
 from medppl.inference.draws import Draws
+from medppl.med.posterior import MEDPosterior
 
 MAX_DIRECTIONS = 100
 BATCHES_PER_CHAIN = 25

@@ -11,9 +11,9 @@ import jax
 import numpy as np
 import numpyro.distributions as dist
 
-from medppl.conjugate.batch import Batch
-from medppl.conjugate.ep import EPPosterior
-from medppl.conjugate.med import MEDPosterior
+from medppl.ep.hinge import EPPosterior
+from medppl.med.batch import Batch
+from medppl.med.posterior import MEDPosterior
 from medppl.models import med_model, svm_model
 
 NOMINAL_INTERCEPT_SD = 1.0

@@ -11,10 +11,10 @@ import numpyro.distributions as dist
 from numpyro.infer.util import log_density
 from scipy.special import ndtr
 
-from medppl.conjugate.ep import EPPosterior
-from medppl.conjugate.med import MEDPosterior
+from medppl.ep.hinge import EPPosterior
 from medppl.inference.density import Density, density_of, lower_root, sampled_intercept_sd
 from medppl.inference.nuts import Run, Sampler, padded, padded_size
+from medppl.med.posterior import MEDPosterior
 from medppl.models import med_model, svm_model
 
 FEW_MARGINS, MOST_MARGINS = 96, 512

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from medppl import checks
-from medppl.conjugate.ep import EPPosterior
-from medppl.conjugate.med import MEDPosterior
+from medppl.ep.hinge import EPPosterior
 from medppl.inference.containers import InferenceData, to_arviz
+from medppl.med.posterior import MEDPosterior
 
 if TYPE_CHECKING:
     from medppl.estimators.base import StreamingClassifier

@@ -9,14 +9,14 @@ from numpyro.diagnostics import effective_sample_size, split_gelman_rubin
 from scipy.special import stdtrit
 
 from medppl import checks
-from medppl.conjugate.gaussian import Gaussian
-from medppl.conjugate.med import MEDPosterior, precision_root
+from medppl.algebra.gaussian import Gaussian
 from medppl.inference.comparisons import Comparison, compare_ep, compare_med, n_batches
 from medppl.inference.draws import MOST_MARGINS, Draws, nuts_draws
 from medppl.inference.nuts import Run
 from medppl.inference.report import Report
 from medppl.inference.sampling import check_size
 from medppl.inference.subject import Subject, pooled_statistics
+from medppl.med.posterior import MEDPosterior, precision_root
 
 LEVEL = 0.001  # the nominal chance that a right update fails, over all comparisons together
 MAX_RHAT = 1.01

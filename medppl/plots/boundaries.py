@@ -9,11 +9,11 @@ from scipy.special import ndtri
 
 from medppl import checks
 from medppl.adaptation.adapted import Correction
-from medppl.conjugate.kernels import dense
-from medppl.estimators import labels
 from medppl.estimators.columns import column_names
 from medppl.estimators.predictor import Predictor
+from medppl.features.kernels import dense
 from medppl.plots.style import GREY, MARKERS, axes, colour, finish, literal, score_column
+from medppl.tables import labels
 
 GRID = 90
 MAX_POINTS = 3_000

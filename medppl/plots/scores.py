@@ -8,9 +8,9 @@ from scipy.stats import beta, gaussian_kde, norm
 
 from medppl import checks
 from medppl.adaptation.adapted import AdaptedClassifier
-from medppl.estimators import labels
 from medppl.estimators.predictor import Predictor
 from medppl.plots.style import BLUE, GREY, ORANGE, axes, finish, literal, score_column
+from medppl.tables import labels
 
 
 def calibration(clf: Predictor, X: Any, y: Any, *, bins: int = 10, ax: Axes | None = None) -> Axes:

@@ -6,12 +6,12 @@ from typing import Any, Literal
 import numpy as np
 
 from medppl import checks
-from medppl.conjugate.batch import Batch, checked_laplacian
-from medppl.conjugate.design import Design, with_ones
-from medppl.conjugate.gaussian import Gaussian
-from medppl.conjugate.graph import knn_laplacian
-from medppl.conjugate.linalg import frozen, inverse_root, squared_norms
-from medppl.conjugate.margins import solve_margins
+from medppl.algebra.design import Design, with_ones
+from medppl.algebra.gaussian import Gaussian
+from medppl.algebra.linalg import frozen, inverse_root, squared_norms
+from medppl.features.graph import knn_laplacian
+from medppl.med.batch import Batch, checked_laplacian
+from medppl.med.solver import solve_margins
 
 MAX_ITER = 500
 LEAVE_ONE_OUT_REACH = 0.4  # in units of the margin

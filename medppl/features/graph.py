@@ -6,8 +6,8 @@ import numpy as np
 from scipy import sparse
 
 from medppl import checks
-from medppl.conjugate.kernels import Rows, dot, row_norms
-from medppl.conjugate.linalg import row_blocks
+from medppl.algebra.linalg import row_blocks
+from medppl.features.kernels import Rows, dot, row_norms
 
 EXACT_ROWS = 5_000
 BLOCK_ROWS = 2_000

@@ -8,8 +8,8 @@ import numpy as np
 from scipy import sparse
 
 from medppl import checks
-from medppl.conjugate.gaussian import Gaussian, add_precision, add_rows
-from medppl.conjugate.linalg import add_diagonal, frozen, row_blocks
+from medppl.algebra.gaussian import Gaussian, add_precision, add_rows
+from medppl.algebra.linalg import add_diagonal, frozen, row_blocks
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,7 +8,7 @@ import numpy as np
 from scipy import sparse
 
 from medppl import checks
-from medppl.conjugate.linalg import squared_norms
+from medppl.algebra.linalg import squared_norms
 
 Rows: TypeAlias = Any  # np.ndarray or sparse.csr_array
 KERNELS = ("linear", "rbf", "poly")

@@ -18,9 +18,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from medppl.algebra.design import Design
+from medppl.algebra.linalg import add_diagonal, squared_norms, times_root, weighted_gram
 from medppl.checks import ConvergenceError
-from medppl.conjugate.design import Design
-from medppl.conjugate.linalg import add_diagonal, squared_norms, times_root, weighted_gram
 
 TOLERANCE = 1e-9  # in units of the score, whose margin is 1
 WARM_START_ROWS = 20_000

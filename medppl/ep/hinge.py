@@ -10,11 +10,11 @@ from functools import cached_property
 import numpy as np
 from scipy.special import erfcx
 
+from medppl.algebra.design import Design, with_ones
+from medppl.algebra.gaussian import Gaussian
+from medppl.algebra.linalg import frozen, squared_norms
 from medppl.checks import ConvergenceError
-from medppl.conjugate.batch import Batch
-from medppl.conjugate.design import Design, with_ones
-from medppl.conjugate.gaussian import Gaussian
-from medppl.conjugate.linalg import frozen, squared_norms
+from medppl.med.batch import Batch
 
 TOLERANCE = 2e-3  # the largest mismatch of moments, in standard deviations of a row's score
 MAX_SWEEPS = 500

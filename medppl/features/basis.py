@@ -5,9 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from medppl.conjugate.gaussian import Gaussian
-from medppl.conjugate.kernels import Kernel, Rows, stack
-from medppl.conjugate.linalg import (
+from medppl.algebra.gaussian import Gaussian
+from medppl.algebra.linalg import (
     add_diagonal,
     frozen,
     inverse_root,
@@ -16,6 +15,7 @@ from medppl.conjugate.linalg import (
     squared_norms,
     times_root,
 )
+from medppl.features.kernels import Kernel, Rows, stack
 
 # These are shares of k(x, x). The nugget keeps the basis well conditioned in any order of arrival.
 IN_SPAN, WELL_OUTSIDE = 1e-7, 1e-4

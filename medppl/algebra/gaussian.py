@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from medppl.conjugate.linalg import (
+from medppl.algebra.linalg import (
     add_diagonal,
     frozen,
     inverse_root,

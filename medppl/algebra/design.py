@@ -5,8 +5,8 @@ from functools import cached_property
 
 import numpy as np
 
-from medppl.conjugate.gaussian import add_precision, add_rows
-from medppl.conjugate.linalg import (
+from medppl.algebra.gaussian import add_precision, add_rows
+from medppl.algebra.linalg import (
     add_diagonal,
     invert_lower,
     row_blocks,

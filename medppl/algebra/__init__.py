@@ -1,0 +1,1 @@
+"""Gaussians and the dense linear algebra under them, in NumPy."""

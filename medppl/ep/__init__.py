@@ -1,0 +1,1 @@
+"""The conditioned posterior, by expectation propagation (EP)."""

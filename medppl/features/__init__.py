@@ -1,0 +1,1 @@
+"""From rows to the coordinates that the weights act on: columns, kernels and the graph."""

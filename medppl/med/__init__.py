@@ -1,0 +1,1 @@
+"""Sequential Laplacian MED in closed form."""

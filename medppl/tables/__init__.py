@@ -1,0 +1,1 @@
+"""Tables and labels as people have them, read into arrays."""
