@@ -5,6 +5,8 @@ import numpy as np
 
 import medppl
 
+MARGINS = ["exponential", "laplace", "gaussian"]
+
 
 def blobs(rng, n, p, separation=1.0, labelled=1.0):
     """Two unit Gaussians 2·separation apart, labelled ±1. The first two rows are one of each."""
@@ -23,7 +25,16 @@ def second_update(rng, n=40, p=5, intercept_sd=np.inf, **settings):
     return before, X, y, L, medppl.update(before, X, y, laplacian=L, **{"beta": 0.5} | settings)
 
 
-def solve_dual(before, X, y, L, C=10.0, beta=0.5, as_printed=False):
+DUAL_TERMS = {
+    "exponential": lambda a, C: cp.log(1 - a / C),
+    "laplace": lambda a, C: cp.log(1 - a / C) + cp.log(1 + a / C),
+    "gaussian": lambda a, C: -cp.square(a / C) / 2,
+}
+
+
+def solve_dual(
+    before, X, y, L, C=10.0, beta=0.5, margin="exponential", as_printed=False, tight=True
+):
     """(μ, G, α, b̂) by cvxpy. `as_printed` puts μ₀ for m in the linear term, as the poster does."""
     known = ~np.isnan(y)
     G = before.precision + 2 * beta * X.T @ (L @ X)
@@ -33,15 +44,15 @@ def solve_dual(before, X, y, L, C=10.0, beta=0.5, as_printed=False):
     objective = (
         -cp.sum_squares(np.linalg.solve(np.linalg.cholesky(G), Z.T) @ alpha) / 2
         + alpha @ (1 - Z @ (before.mean if as_printed else m))
-        + cp.sum(cp.log(1 - alpha / C))
+        + cp.sum(DUAL_TERMS[margin](alpha, C))
     )
     if flat := np.isinf(before.intercept_sd):
         constraints = [y @ alpha == 0]
     else:
         constraints = []
         objective -= before.intercept * (y @ alpha) + cp.square(before.intercept_sd * y @ alpha) / 2
-    tight = {"tol_gap_abs": 1e-10, "tol_gap_rel": 1e-10, "tol_feas": 1e-10}
-    cp.Problem(cp.Maximize(objective), constraints).solve(solver="CLARABEL", **tight)
+    options = {"solver": "CLARABEL", "tol_gap_abs": 1e-10, "tol_gap_rel": 1e-10, "tol_feas": 1e-10}
+    cp.Problem(cp.Maximize(objective), constraints).solve(**(options if tight else {}))
     a = alpha.value
     b = constraints[0].dual_value if flat else before.intercept + before.intercept_sd**2 * (y @ a)
     return m + np.linalg.solve(G, Z.T @ a), G, a, float(b)

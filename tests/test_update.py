@@ -4,7 +4,7 @@ import sys
 
 import numpy as np
 import pytest
-from helpers import blobs, second_update, solve_dual
+from helpers import MARGINS, blobs, second_update, solve_dual
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
@@ -16,12 +16,13 @@ import medppl
 
 @pytest.mark.parametrize("intercept_sd", [np.inf, 0.7])
 @pytest.mark.parametrize(("n", "p"), [(40, 5), (20, 60), (50, 20), (300, 4)])
-def test_matches_cvxpy_on_the_dual(rng, n, p, intercept_sd):
-    before, X, y, L, posterior = second_update(rng, n, p, intercept_sd)
-    mean, precision, alpha, b = solve_dual(before, X, y, L)
+@pytest.mark.parametrize("margin", MARGINS)
+def test_matches_cvxpy_on_the_dual(rng, n, p, intercept_sd, margin):
+    before, X, y, L, posterior = second_update(rng, n, p, intercept_sd, margin=margin)
+    mean, precision, alpha, b = solve_dual(before, X, y, L, margin=margin)
     assert_allclose(posterior.mean, mean, atol=1e-4)
     assert_allclose(posterior.precision, precision, atol=1e-8)
-    assert_allclose(posterior.alpha, alpha, atol=2e-3)
+    assert_allclose(posterior.alpha, alpha, rtol=1e-4, atol=2e-3)
     assert posterior.intercept == pytest.approx(b, abs=1e-4)
 
 
@@ -36,23 +37,32 @@ def test_the_posters_printed_dual_breaks_the_margins_from_the_second_batch(rng):
     assert worst_slack(before, X, y, L) < -0.1
 
 
-def test_multipliers_maximise_minus_log_z_by_quadrature():
+@pytest.mark.parametrize(
+    ("margin", "slack_prior", "least"),
+    [
+        ("exponential", stats.expon(0, 1 / 4), 0),
+        ("laplace", stats.laplace(0, 1 / 4), -40),
+        ("gaussian", stats.norm(0, 1 / 4), -40),
+    ],
+)
+def test_multipliers_maximise_minus_log_z_by_quadrature(margin, slack_prior, least):
     X, y, C, beta, nu = np.array([[1.0], [-0.4], [0.3]]), np.array([1, -1, np.nan]), 4.0, 0.3, 2.0
     start = medppl.prior(1, mean=[-0.2], precision=2.0, intercept=0.1, intercept_sd=0.8)
-    posterior = medppl.update(start, X, y, C=C, beta=beta, nu=nu)
+    posterior = medppl.update(start, X, y, C=C, margin=margin, beta=beta, nu=nu)
     M = (X.T @ medppl.knn_laplacian(X) @ X).item()
     t, e = np.linspace(-15, 15, 3001), np.linspace(0, 40, 20001)
+    slack = np.linspace(least, 40, 40001)  # 1 − γ
 
     def factors(alpha):
         yield t, stats.norm.pdf(t, -0.2, 0.5**0.5), (alpha * y[:2]) @ X[:2] * t - beta * M * t**2
         yield t, stats.norm.pdf(t, 0.1, 0.8), alpha @ y[:2] * t
-        yield from ((e, C * np.exp(-C * e), -a * (1 - e)) for a in alpha)
+        yield from ((slack, slack_prior.pdf(slack), -a * (1 - slack)) for a in alpha)
         yield e, nu * np.exp(-nu * e), beta * e
 
     def log_z(alpha):
         return sum(np.log(integrate.simpson(p * np.exp(h), x=x)) for x, p, h in factors(alpha))
 
-    best = optimize.minimize(log_z, [0.5, 0.5], bounds=[(0, 3)] * 2, tol=1e-13)
+    best = optimize.minimize(log_z, [0.5, 0.5], bounds=[(0, 3.3)] * 2, tol=1e-13)
     assert_allclose(posterior.alpha, best.x, atol=1e-4)
     means, kl = [], -log_z(posterior.alpha)
     for x, p, h in factors(posterior.alpha):
@@ -91,19 +101,21 @@ problems = st.tuples(
     st.sampled_from([1.001, 2.0, 10.0, 1e3, 1e6]),
     st.sampled_from([0.0, 0.5]),
     st.sampled_from([np.inf, 1.0]),
+    st.sampled_from(MARGINS),
 )
 
 
 @given(problems)
 def test_kkt_swapped_labels_and_permuted_rows(problem):
-    seed, n, p, C, beta, sd = problem
+    seed, n, p, C, beta, sd, margin = problem
+    settings = {"C": C, "beta": beta, "margin": margin}
     rng = np.random.default_rng(seed)
     X, y = blobs(rng, n, p, rng.uniform(0, 4), labelled=0.7)
     start, known, order = medppl.prior(p, intercept_sd=sd), ~np.isnan(y), rng.permutation(n)
-    posterior = medppl.update(start, X, y, C=C, beta=beta)
+    posterior = medppl.update(start, X, y, **settings)
 
     alpha = posterior.alpha
-    slack = y[known] * posterior.decision_function(X[known]) - 1 + 1 / (C - alpha)
+    slack = y[known] * posterior.decision_function(X[known]) - posterior.gamma_mean
     assert alpha.min() >= 0
     assert slack.min() > -1e-6
     assert np.abs(slack[alpha > 0]).max(initial=0) < 1e-6
@@ -111,15 +123,16 @@ def test_kkt_swapped_labels_and_permuted_rows(problem):
     assert_allclose(posterior.precision @ posterior.mean, pull, atol=1e-6 * max(1, alpha.max()))
     assert posterior.kkt_residual < 1e-6
 
-    swapped = medppl.update(start, X, -y, C=C, beta=beta)
+    swapped = medppl.update(start, X, -y, **settings)
     assert_allclose(swapped.decision_function(X), -posterior.decision_function(X), atol=1e-6)
-    permuted = medppl.update(start, X[order], y[order], C=C, beta=beta)
+    permuted = medppl.update(start, X[order], y[order], **settings)
     assert_allclose(permuted.decision_function(X), posterior.decision_function(X), atol=1e-6)
 
 
-def test_a_tall_batch_meets_its_conditions(rng):
+@pytest.mark.parametrize("margin", MARGINS)
+def test_a_tall_batch_meets_its_conditions(rng, margin):
     X, y = blobs(rng, 30_000, 4)
-    posterior = medppl.update(medppl.prior(4), X, y)
+    posterior = medppl.update(medppl.prior(4), X, y, margin=margin)
     assert posterior.kkt_residual < 1e-6
     assert_allclose(posterior.mean, X.T @ (y * posterior.alpha), atol=1e-5)
 
@@ -181,6 +194,8 @@ def test_posteriors_are_immutable_and_keep_one_step(rng):
     ("change", "message"),
     [
         ({"C": 1.0}, "greater than 1.*Try C=10"),
+        ({"C": 0.0, "margin": "laplace"}, "greater than 0"),
+        ({"margin": "logistic"}, "margin must be one of"),
         ({"C": np.nan}, "finite"),
         ({"y": np.ones(30)}, "one class.*intercept_sd"),
         ({"y": np.arange(30) % 2}, "row 0 has 0"),

@@ -56,7 +56,7 @@ class MEDClassifier(StreamingClassifier):
         return replace(state, kernel=kernel, basis=basis, posteriors=priors)
 
     def _checked_C(self, C: Any) -> float:
-        return med.checked_margin_rate(C)
+        return med.margin_prior("exponential", C).C
 
 
 class BayesianSVC(StreamingClassifier):

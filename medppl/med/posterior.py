@@ -1,7 +1,7 @@
 """Sequential Laplacian MED: the posterior, its prior and the update between them."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
@@ -11,7 +11,11 @@ from medppl.algebra.gaussian import Gaussian
 from medppl.algebra.linalg import frozen, inverse_root, squared_norms
 from medppl.features.graph import knn_laplacian
 from medppl.med.batch import Batch, checked_laplacian
+from medppl.med.margins import MARGINS, MarginPrior, margin_prior
 from medppl.med.solver import solve_margins
+
+if TYPE_CHECKING:
+    from scipy.stats.distributions import rv_frozen
 
 MAX_ITER = 500
 LEAVE_ONE_OUT_REACH = 0.4  # in units of the margin
@@ -21,9 +25,9 @@ LEAVE_ONE_OUT_REACH = 0.4  # in units of the margin
 class MEDPosterior:
     """P(θ) P(b) P(γ) P(λ) after one batch. It is immutable, and is the next batch's prior.
 
-    θ ~ N(mean, precision⁻¹), b ~ N(intercept, intercept_sd²), 1 − γ_i ~ Exp(C − α_i) and
-    λ ~ Exp(ν − β). An infinite `intercept_sd` marks a flat b. `previous`, `batch` and `y` record
-    the last update alone: its prior, its rows and the labels of the labelled ones.
+    θ ~ N(mean, precision⁻¹), b ~ N(intercept, intercept_sd²), λ ~ Exp(ν − β), and γ_i has
+    the prior named by `margin`, tilted by exp(−α_i γ_i). An infinite `intercept_sd` marks a flat b.
+    `previous`, `batch` and `y` record the last update alone: its prior, its rows and their labels.
     """
 
     gaussian: Gaussian
@@ -37,6 +41,7 @@ class MEDPosterior:
     beta: float = 0.0
     nu: float = 1000.0
     beta_solved: bool = False
+    margin: str = "exponential"
 
     @property
     def mean(self) -> np.ndarray:
@@ -54,9 +59,19 @@ class MEDPosterior:
         return self.gaussian.covariance
 
     @property
+    def margin_prior(self) -> MarginPrior:
+        """The prior of each γ_i."""
+        return MARGINS[self.margin](self.C)
+
+    @property
+    def gamma(self) -> "rv_frozen":
+        """The margins' posteriors, one for each labelled row, as a SciPy distribution."""
+        return self.margin_prior.posterior(self.alpha)
+
+    @property
     def gamma_mean(self) -> np.ndarray:
-        """E[γ_i] = 1 − 1/(C − α_i), one for each labelled row."""
-        return 1 - 1 / (self.C - self.alpha)
+        """E[γ_i]. It is `gamma`'s own and not the solver's formula, so `residuals` checks that."""
+        return self.gamma.mean()
 
     @property
     def lambda_mean(self) -> float:
@@ -79,11 +94,12 @@ class MEDPosterior:
         """KL(posterior ‖ prior) of the last update, in nats, over θ, b, γ and λ."""
         if self.previous is None:
             return 0.0
-        rate_ratios = 1 - np.append(self.alpha / self.C, self.beta / self.nu)
+        rate_ratio = 1 - self.beta / self.nu
         return float(
             self.gaussian.kl_divergence(self.previous.gaussian)
             + ((self.intercept - self.previous.intercept) / self.intercept_sd) ** 2 / 2
-            + np.sum(np.log(rate_ratios) + 1 / rate_ratios - 1)
+            + np.sum(self.margin_prior.dual(self.alpha) - self.alpha * self.gamma_mean)
+            + (np.log(rate_ratio) + 1 / rate_ratio - 1)
         )
 
     def decision_function(self, X: Any) -> np.ndarray:
@@ -103,7 +119,8 @@ class MEDPosterior:
         assert self.batch is not None
         scores = self.batch.X_labelled @ self.mean + self.intercept
         ends = self.y * scores + LEAVE_ONE_OUT_REACH * np.array([[-1], [1]])
-        most, least = self.C - self.C / np.maximum(1, self.C * (1 - ends))
+        margin = self.margin_prior
+        most, least = margin.multiplier(np.maximum(margin.mean(0.0) - ends, 0))
         active = most > 0
         root = np.pad(self.gaussian.root, (0, 1))
         root[-1, -1] = min(self.intercept_sd, 100.0)
@@ -161,6 +178,7 @@ class MEDPosterior:
             lines += [
                 f"  last batch       {len(self.batch.X)} rows, {len(self.y)} labelled, "
                 f"{len(self.support)} support vectors",
+                f"  margin prior     {self.margin}",
                 f"  C, beta, nu      {self.C:.4g}, {self.beta:.4g}, {self.nu:.4g}",
                 f"  KKT residual     {self.kkt_residual:.1e}",
                 f"  KL from prior    {self.kl_divergence:.4g} nats",
@@ -219,6 +237,7 @@ def update(
     y: Any,
     *,
     C: float = 10.0,
+    margin: str = "exponential",
     beta: float | Literal["solve"] = 0.0,
     laplacian: Any = None,
     nu: float | None = None,
@@ -236,7 +255,9 @@ def update(
     posterior : the result of `prior` or of an earlier `update`.
     X : rows, of shape (n, p). Centre them if β > 0: an offset in a column changes M.
     y : n labels, each +1, −1, or NaN for an unlabelled row.
-    C : the rate of the margins' prior, 1 − γ_i ~ Exp(C). It must exceed 1.
+    C : the inverse scale of the margins' prior. The exponential's must exceed 1.
+    margin : that prior: "exponential" is 1 − γ_i ~ Exp(C), "laplace" is γ_i ~ Laplace(1, 1/C), and
+        "gaussian" is γ_i ~ N(1, 1/C²).
     beta : β, or "solve" for the β at which E[θᵀMθ − λ] ≤ 0 holds, given `nu`.
     laplacian : L, dense or sparse, over all n rows. By default `knn_laplacian(X)`.
     nu : ν, the rate of λ's prior; by default 1000·max(1, β). With β fixed it affects only λ.
@@ -248,7 +269,7 @@ def update(
         )
     rows = checks.array("X", X, (None, len(posterior.mean)))
     labels = _checked_labels(y, len(rows))
-    C = checked_margin_rate(C)
+    C = margin_prior(margin, C).C
     max_iter = checks.count("max_iter", max_iter)
     if isinstance(beta, str):
         checks.choice("beta, if not a number,", beta, ["solve"])
@@ -272,7 +293,7 @@ def update(
     signs = labels[batch.labelled][None]
 
     def at(beta: float) -> MEDPosterior:
-        return update_each([posterior], batch, signs, C, beta, nu, max_iter)[0]
+        return update_each([posterior], batch, signs, C, beta, nu, max_iter, margin)[0]
 
     if not isinstance(beta, str):
         return at(beta)
@@ -288,6 +309,7 @@ def update_each(
     beta: float,
     nu: float | None = None,
     max_iter: int = MAX_ITER,
+    margin: str = "exponential",
 ) -> list[MEDPosterior]:
     """`update` on checked input, for several priors with a row of `signs` each."""
     if np.isinf(priors[0].intercept_sd) and signs.size and not np.ptp(signs, axis=1).all():
@@ -302,7 +324,9 @@ def update_each(
     for before, theta, y in zip(priors, smoothed, signs, strict=True):
         b0, sigma = before.intercept, before.intercept_sd
         design = designs[id(theta.root)]
-        w, intercept, alpha = solve_margins(design, theta.mean, b0, sigma, y, C, max_iter)
+        w, intercept, alpha = solve_margins(
+            design, theta.mean, b0, sigma, y, MARGINS[margin](C), max_iter
+        )
         posteriors.append(
             MEDPosterior(
                 Gaussian(theta.mean + theta.root @ w, theta.root),
@@ -315,19 +339,10 @@ def update_each(
                 C=C,
                 beta=beta,
                 nu=1000 * max(1.0, beta) if nu is None else nu,
+                margin=margin,
             )
         )
     return posteriors
-
-
-def checked_margin_rate(C: Any) -> float:
-    """MED's C, which unlike an SVM's must exceed 1."""
-    if checks.number("C", C) <= 1:
-        raise ValueError(
-            f"C must be greater than 1; got {C!r}. The prior mean margin is 1 − 1/C, so with "
-            "C ≤ 1 a score of zero meets every constraint and nothing is learned. Try C=10."
-        )
-    return float(C)
 
 
 def checked_intercept_sd(sd: Any) -> float:

@@ -3,10 +3,12 @@
 With θ = m + Sw, the dual in α is equivalent to
 
     min over w, b:  ½|w|² + (b − b₀)²/2σ² + Σ ℓ(y_i f(x_i)),
-    ℓ(u) = max over α ≥ 0 of α(1 − u) + log(1 − α/C).
+    ℓ(u) = max over α ≥ 0 of dual(α) − αu,
 
-The curvature of ℓ jumps from 0 to C² at the margin, which stalls Newton's method when classes are
-separable or C is large. So the maximum also carries −(α − a)²/2ρ, which caps the curvature at ρ.
+where dual(α) is the margin prior's term, such as α + log(1 − α/C).
+
+The curvature of ℓ jumps from 0 to about C² at the margin, which stalls Newton's method when classes
+are separable or C is large. So the maximum also carries −(α − a)²/2ρ, which caps it at ρ.
 Moving the anchor a to α and raising ρ, as in the method of multipliers, removes that term's bias.
 
 Batches with few rows for their columns first try Newton's method on the dual, which usually ends
@@ -21,6 +23,7 @@ import numpy as np
 from medppl.algebra.design import Design
 from medppl.algebra.linalg import add_diagonal, squared_norms, times_root, weighted_gram
 from medppl.checks import ConvergenceError
+from medppl.med.margins import MarginPrior
 
 TOLERANCE = 1e-9  # in units of the score, whose margin is 1
 WARM_START_ROWS = 20_000
@@ -38,18 +41,16 @@ class Solution(NamedTuple):
 class _Loss:
     """ℓ with the proximal term −(α − a)²/2ρ, for a = `anchor` and ρ = `stiffness`."""
 
-    C: float
+    prior: MarginPrior
     anchor: np.ndarray
     stiffness: float
 
     def __call__(self, margins: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """α = −ℓ′(u) and ℓ″(u). α is the smaller root of (z − α)(C − α) = ρ, z = a + ρ(1 − u)."""
-        C, rho = self.C, self.stiffness
-        excess = np.maximum(self.anchor + rho * ((1 - 1 / C) - margins), 0)
-        z = excess + rho / C
-        spread = np.sqrt((z - C) ** 2 + 4 * rho)
-        alpha = (2 * C) * excess / (z + C + spread)
-        return alpha, (rho * (excess > 0)) * (C - alpha) / spread
+        """α = −ℓ′(u) and ℓ″(u). Where α > 0, it solves E[γ] − (α − a)/ρ = u."""
+        softness = 1 / self.stiffness
+        shortfall = np.maximum((self.prior.mean(0.0) - margins) + softness * self.anchor, 0)
+        alpha = self.prior.multiplier(shortfall, softness)
+        return alpha, (shortfall > 0) / (self.prior.variance(alpha) + softness)
 
 
 def _newton_step(
@@ -89,7 +90,7 @@ def solve_margins(
     intercept: float,
     intercept_sd: float,
     y: np.ndarray,
-    C: float,
+    margin: MarginPrior,
     max_iter: int,
     tolerance: float = TOLERANCE,
 ) -> Solution:
@@ -98,24 +99,26 @@ def solve_margins(
     precision = intercept_sd**-2.0
 
     # If the prior meets every margin then α = 0, and a flat b stays as near to b₀ as it can.
-    needed = y * (1 - 1 / C) - prior_scores
+    needed = y * margin.mean(0.0) - prior_scores
     lowest, highest = needed[y > 0].max(initial=-np.inf), needed[y < 0].min(initial=np.inf)
     b = intercept if precision else min(max(intercept, lowest), highest)
     if lowest <= b <= highest:
         return Solution(np.zeros(len(mean)), float(b), np.zeros(len(y)))
 
-    targets = y - prior_scores - intercept
-    if design.is_wide and (found := _dual_newton(design, precision, targets, y, C, max_iter)):
+    offsets = prior_scores + intercept
+    if design.is_wide and (found := _dual_newton(design, precision, offsets, y, margin, max_iter)):
         return found._replace(intercept=intercept + found.intercept)
 
     w, b = np.zeros(len(mean)), intercept
     if len(y) > max(WARM_START_ROWS, 100 * len(w)) and np.ptp(y[::7]):
         # A seventh of the rows against a seventh of the prior precision is nearly the same problem.
         fewer = Design(design.X[::7].copy(), design.root * 7**0.5)
-        w, b, _ = solve_margins(fewer, mean, b, intercept_sd * 7**0.5, y[::7], C, max_iter, 1e-2)
+        w, b, _ = solve_margins(
+            fewer, mean, b, intercept_sd * 7**0.5, y[::7], margin, max_iter, 1e-2
+        )
         w = w * 7**0.5
 
-    loss = _Loss(C, np.zeros(len(y)), _first_stiffness(design, C))
+    loss = _Loss(margin, np.zeros(len(y)), _first_stiffness(design, margin.C))
     margins = y * (prior_scores + design.scores(w) + b)
     alpha, curvature = loss(margins)
     for _ in range(max_iter):
@@ -146,7 +149,7 @@ def solve_margins(
         if stationary and bias <= tolerance:
             return Solution(w, float(b), alpha)
         if stationary or size <= bias:
-            loss = _Loss(C, alpha, loss.stiffness * 30)
+            loss = _Loss(margin, alpha, loss.stiffness * 30)
             alpha, curvature = loss(margins)
     raise ConvergenceError(
         f"The margin solver did not converge (max_iter={max_iter}). Standardise the columns of X, "
@@ -155,24 +158,30 @@ def solve_margins(
 
 
 def _dual_newton(
-    design: Design, precision: float, targets: np.ndarray, y: np.ndarray, C: float, max_iter: int
+    design: Design,
+    precision: float,
+    offsets: np.ndarray,
+    y: np.ndarray,
+    margin: MarginPrior,
+    max_iter: int,
 ) -> Solution | None:
     """The solution for b₀ = 0, by guessing the support vectors and meeting their margins; or None.
 
-    `targets` is y less the prior's scores, so a support vector has AAᵀYα + b + y/(C − α) = target.
+    A support vector's score is y E[γ], so it has AAᵀYα + b + its entry of `offsets` = y E[γ].
     """
     alpha, active = np.zeros(len(y)), np.arange(len(y))
     for _ in range(min(max_iter, 15)):
-        room = C - alpha[active]
-        wanted = targets[active] - y[active] * (room - alpha[active]) / room**2
+        last = alpha[active]
+        variance = margin.variance(last)
+        wanted = y[active] * (margin.mean(last) + variance * last) - offsets[active]
         gram = design.gram.take(active, 0).take(active, 1)
         try:
-            solved = _solve_rows(gram, precision, room**2, wanted, 0.0)
+            solved = _solve_rows(gram, precision, 1 / variance, wanted, 0.0)
         except np.linalg.LinAlgError:
             break
         alpha, b = np.zeros(len(y)), float(solved[-1])
-        alpha[active] = np.minimum(y[active] * solved[:-1], C - room / 4)
-        slack = y * (design.gram @ (y * alpha) + b - targets) + 1 / (C - alpha)
+        alpha[active] = np.minimum(y[active] * solved[:-1], (3 * margin.limit + last) / 4)
+        slack = y * (design.gram @ (y * alpha) + b + offsets) - margin.mean(alpha.clip(0))
         if alpha.min() >= 0 and max(np.abs(slack[active]).max(), -slack.min()) <= TOLERANCE:
             return Solution(design.pull(y * alpha), b, alpha)
         active = np.flatnonzero((alpha > 0) | ((alpha == 0) & (slack < 0)))
