@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from medppl import datasets, models, plots
     from medppl.adaptation.adapt import adapt
     from medppl.estimators.classifiers import BayesianSVC, MEDClassifier, load
-    from medppl.estimators.splitter import LabelledKFold
+    from medppl.tables.folds import LabelledKFold
     from medppl.features.graph import knn_laplacian
     from medppl.inference.sampling import get_model, sample, sample_model
     from medppl.inference.validation import validate
@@ -38,7 +38,7 @@ __all__ = [
 # Names load on first use, so that the closed forms never pay for JAX, ArviZ or scikit-learn.
 _HOMES = {
     "BayesianSVC": "estimators.classifiers",
-    "LabelledKFold": "estimators.splitter",
+    "LabelledKFold": "tables.folds",
     "MEDClassifier": "estimators.classifiers",
     "adapt": "adaptation.adapt",
     "get_model": "inference.sampling",

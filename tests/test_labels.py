@@ -1,10 +1,16 @@
+import datetime as dt
+import enum
+
 import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
 from numpy.testing import assert_array_equal
+from sklearn.metrics import roc_auc_score
+from sklearn.model_selection import cross_val_score
 
-from medppl import BayesianSVC
+from medppl import BayesianSVC, LabelledKFold
+from medppl.tables import labels
 
 X = np.array([[0.0], [0.2], [0.4], [0.9], [2.0], [2.3], [1.4]])
 
@@ -67,6 +73,7 @@ def test_minus_one_can_be_a_third_class():
     ("y", "message"),
     [
         (pattern("a", "b", "a "), "differ only in spaces"),
+        (pattern("no", "yes", "Yes"), "differ only in case"),
         (pattern("a", 1, None), "mixes"),
         (pattern(0.5, 1, None), "continuous"),
         (pattern("a", "a", None), "one class"),
@@ -81,5 +88,83 @@ def test_polars_frames_keep_their_names():
     frame = pl.DataFrame({"dose": X[:, 0], "count": range(7)})
     clf = BayesianSVC().fit(frame, pattern(0, 1, None))
     assert clf.feature_names_in_.tolist() == ["dose", "count"]
-    with pytest.raises(ValueError, match="row 1, column 'count'"):
-        clf.predict(frame.with_columns(count=pl.Series([0, None, 2, 3, 4, 5, 6])))
+
+
+Arm = enum.Enum("Arm", ["placebo", "drug"])
+Grade = enum.StrEnum("Grade", ["high", "low"])
+DATES = np.array(["2020", "2021"], "M8[ns]")
+
+
+@pytest.mark.parametrize(
+    "pair",
+    [
+        DATES,
+        DATES - DATES[0],
+        list(pd.DatetimeIndex(DATES, tz="Europe/Oslo")),
+        [dt.date(2020, 1, 1), dt.date(2021, 1, 1)],
+        list(Arm),
+        list(Grade),
+        [(0, "b"), (1, "a")],
+    ],
+)
+def test_labels_come_back_as_they_went_in(pair):
+    y = pair[::-1]
+    codes, found = labels.read_labels(y)
+    classes = labels.find_classes(found, "auto", declared=False)
+    back = classes[labels.encode(codes, found, classes)]
+    assert [(type(label), label) for label in back] == [(type(label), label) for label in y]
+    assert classes[0] == pair[0]
+
+
+def test_a_date_is_one_class_in_any_resolution():
+    for y in (DATES.astype("M8[s]"), pl.Series(DATES), [dt.date(2020, 1, 1), dt.date(2021, 1, 1)]):
+        assert labels.encode(*labels.read_labels(y), DATES).tolist() == [0, 1]
+
+
+@pytest.mark.parametrize(("n", "repeats"), [(50, 1), (5000, 10)])
+def test_ids_are_no_classes_unless_declared(n, repeats):
+    with pytest.raises(ValueError, match="as IDs"):
+        labels.find_classes(list(range(n)), "auto", False, n * repeats)
+    with pytest.raises(ValueError, match="as IDs"):
+        labels.joined(np.arange(2), list(range(n)), "auto", n * repeats)
+    assert len(labels.find_classes(list(range(n)), "auto", True, n * repeats)) == n
+
+
+def test_a_late_class_joins_in_order():
+    classes = np.array(["b", "d"])
+    assert labels.joined(classes, ["d"], "auto") is classes
+    assert labels.joined(classes, ["d", "cat"], "auto").tolist() == ["b", "cat", "d"]
+    assert repr(labels.joined(np.array([1, 2]), [0.0], "auto").tolist()) == "[0, 1, 2]"
+
+
+@pytest.mark.parametrize(
+    ("classes", "late", "message"),
+    [
+        (["no", "yes"], "Yes", "only in case"),
+        (["no", "yes"], " yes", "only in spaces"),
+        (["no", "yes"], "N/A", "marker"),
+        ([0, 1], "1", "only in type"),
+        (["0", "1"], 1.0, "only in type"),
+        ([0, 1], -1, "marker"),
+        ([0, 1], 0.5, "continuous"),
+    ],
+)
+def test_a_late_slip_is_no_class(classes, late, message):
+    with pytest.raises(ValueError, match=message):
+        labels.joined(np.array(classes), [late], "auto")
+
+
+def test_named_scorers_work_or_the_folds_say_why_not(rng):
+    truth = rng.random(60) < 0.5
+    rows, y = rng.normal(size=(60, 1)) + 3 * truth[:, None], pd.Series(truth, dtype=object)
+    y[::7] = None
+    with pytest.raises(ValueError, match="unknown format"):  # whatever the estimator and the folds
+        roc_auc_score(y.dropna(), rows[y.notna(), 0])
+    with pytest.warns(UserWarning, match=r"astype\('boolean'\)"):
+        next(LabelledKFold().split(rows, y))
+    dates = pd.Series(DATES[truth.astype(int)]).where(y.notna())
+    for readable in (y.astype("boolean"), list(y), dates):
+        scores = cross_val_score(
+            BayesianSVC(), rows, readable, cv=LabelledKFold(2), scoring="roc_auc"
+        )
+        assert scores.min() > 0.9

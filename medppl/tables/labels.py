@@ -1,6 +1,8 @@
 """Labels as people have them, turned into class numbers with −1 for "no label"."""
 
+import datetime as dt
 import warnings
+from enum import Enum
 from numbers import Real
 from typing import Any
 
@@ -8,7 +10,9 @@ import numpy as np
 import pandas as pd
 from sklearn.utils.validation import column_or_1d
 
-MARKER_WORDS = {"nan", "none", "<na>", "na", "n/a", "#n/a", "null", "nat", "?", "-1", "-1.0"}
+from medppl.tables import text
+
+MOST_CLASSES = 1000  # unless they are declared
 
 
 def read_labels(y: Any, unlabeled: Any = "auto") -> tuple[np.ndarray, list[Any]]:
@@ -18,57 +22,84 @@ def read_labels(y: Any, unlabeled: Any = "auto") -> tuple[np.ndarray, list[Any]]
     """
     if y is None:
         raise ValueError("This classifier requires y to be passed, but the target y is None.")
-    # NumPy would turn a nullable integer or boolean column into floats, and drop a mask.
-    if np.ma.isMaskedArray(y) or not isinstance(getattr(y, "dtype", None), np.dtype):
-        y = y.to_list() if hasattr(y, "to_list") else y.tolist() if hasattr(y, "tolist") else y
-    values = np.asarray(y, dtype=object if isinstance(y, list | tuple) else None)
-    if values.ndim != 1:
-        values = column_or_1d(values, warn=True)
-    codes, found = pd.factorize(values)
-    marker = None if _is_auto(unlabeled) else unlabeled
-    real = np.array([not _is_blank(label, marker) for label in found.tolist()], dtype=bool)
-    positions = np.append(np.where(real, np.cumsum(real) - 1, -1), -1)
-    return positions[codes], found[real].tolist()
+    codes, uniques = pd.factorize(_vector(y))
+    found, marker = as_list(uniques), None if _is_auto(unlabeled) else unlabeled
+    real = [code for code, label in enumerate(found) if not _is_blank(label, marker)]
+    if len(real) == len(found):
+        return codes, found
+    position = np.full(len(found) + 1, -1)
+    position[real] = np.arange(len(real))
+    return position[codes], [found[code] for code in real]
 
 
-def find_classes(labels: list[Any], unlabeled: Any, declared: bool) -> np.ndarray:
-    """The sorted classes, refusing labels that may stand for "no label" or for one another."""
-    if _is_auto(unlabeled) and (doubt := _phantom(labels)):
+def as_list(labels: np.ndarray) -> list[Any]:
+    """Like `tolist`, which would turn dates in nanoseconds into integers."""
+    return list(labels) if labels.dtype.kind in "mM" else labels.tolist()
+
+
+def find_classes(
+    labels: list[Any], unlabeled: Any, declared: bool, n_labelled: int | None = None
+) -> np.ndarray:
+    """The sorted classes, refusing labels that may stand for "no label" or for one another.
+
+    `n_labelled`, the count of rows that hold these labels, lets it tell IDs from classes.
+    """
+    if not declared:
+        _refuse_ids(labels, len(labels), n_labelled)
+    if doubt := _phantom(labels, [], unlabeled):
         if not declared:
             raise ValueError(doubt)
         warnings.warn(doubt, stacklevel=4)
-    numbers = [label for label in labels if isinstance(label, Real)]
-    if 0 < len(numbers) < len(labels):
-        raise ValueError(f"Unknown label type: y mixes numbers and other values: {labels[:6]}.")
-    if fractional := [label for label in numbers if not float(label).is_integer()]:
-        raise ValueError(f"Unknown label type: continuous. y holds {fractional[0]}, not a class.")
-    if len(labels) < 2:
+    classes = _sorted(labels)
+    if len(classes) < 2:
         raise ValueError(
             f"At least two classes are needed, but there is {'one class' if labels else 'no label'}"
             f" in {'classes' if declared else 'y'}. To start a stream from such a batch, name "
             "every class: partial_fit(X, y, classes=[...])."
         )
-    return np.array(sorted(labels))
+    return classes
+
+
+def joined(
+    classes: np.ndarray, labels: list[Any], unlabeled: Any, n_labelled: int | None = None
+) -> np.ndarray:
+    """The sorted classes with a batch's new ones; `classes` itself if there are none."""
+    new = [x for x, place in zip(labels, positions(labels, classes), strict=True) if place < 0]
+    if not new:
+        return classes
+    known = as_list(classes)
+    _refuse_ids(new, len(known) + len(new), n_labelled)
+    if doubt := _phantom(new, known, unlabeled):
+        raise ValueError(doubt)
+    if classes.dtype.kind in "iu":  # a gap turns a batch's integers into floats
+        new = [int(x) if isinstance(x, float) and x.is_integer() else x for x in new]
+    return _sorted(known + new)
 
 
 def refuse_phantoms(labels: list[Any], classes: np.ndarray, unlabeled: Any) -> None:
-    """Refuse test labels beyond the known classes that may stand for "no label"."""
-    together = list({*labels, *classes.tolist()})
-    if _is_auto(unlabeled) and len(together) > len(classes) and (doubt := _phantom(together)):
+    """Refuse test labels beyond the known classes that may stand for "no label" or for a class."""
+    new = [x for x, place in zip(labels, positions(labels, classes), strict=True) if place < 0]
+    if doubt := _phantom(new, as_list(classes), unlabeled):
         raise ValueError(doubt)
+
+
+def positions(labels: list[Any], classes: np.ndarray) -> list[int]:
+    """Where each label stands in `classes`, or −1."""
+    place = {_key(label): index for index, label in enumerate(as_list(classes))}
+    return [place.get(_key(label), -1) for label in labels]
 
 
 def encode(codes: np.ndarray, labels: list[Any], classes: np.ndarray) -> np.ndarray:
     """The output of `read_labels` as positions in `classes`."""
-    position = {label: index for index, label in enumerate(classes.tolist())}
-    for code, label in enumerate(labels):
-        if label not in position:
-            raise ValueError(
-                f"Row {np.argmax(codes == code)} has the label {label!r}, which is not among the "
-                f"classes {classes.tolist()}. Name every class in the first partial_fit, or pass "
-                f"unlabeled={label!r} if it marks a missing label."
-            )
-    return np.array([position[label] for label in labels] + [-1])[codes]
+    places = positions(labels, classes)
+    if -1 in places:
+        code = places.index(-1)
+        raise ValueError(
+            f"Row {np.argmax(codes == code)} has the label {labels[code]!r}, which is not among the"
+            f" classes {as_list(classes)}. Name every class in the first partial_fit, or pass "
+            f"unlabeled={labels[code]!r} if it marks a missing label."
+        )
+    return np.array([*places, -1])[codes]
 
 
 def signs(codes: np.ndarray, n_classes: int) -> np.ndarray:
@@ -86,22 +117,75 @@ def _is_blank(label: Any, marker: Any) -> bool:
     return marker is not None and label == marker
 
 
-def _phantom(labels: list[Any]) -> str | None:
-    """Why one of the labels may not be a class, if there is a reason."""
-    words = [label for label in labels if isinstance(label, str)]
-    suspects: list[Any] = [word for word in words if word.strip().lower() in MARKER_WORDS]
-    if -1 in labels and all(not isinstance(x, Real) or x == -1 or float(x) >= 0 for x in labels):
+def _vector(y: Any) -> np.ndarray:
+    # NumPy would turn a nullable integer or boolean column into floats, and drop a mask.
+    if np.ma.isMaskedArray(y) or not isinstance(getattr(y, "dtype", None), np.dtype):
+        method = next((m for m in ("to_pylist", "to_list", "tolist") if hasattr(y, m)), None)
+        y = getattr(y, method)() if method else y
+    if not isinstance(y, list | tuple):
+        values = np.asarray(y)
+    elif any(isinstance(label, tuple) and len(label) > 1 for label in y):
+        values = np.fromiter(y, dtype=object)
+    else:
+        values = np.array(y, dtype=object)
+    return values if values.ndim == 1 else column_or_1d(values, warn=True)
+
+
+def _key(label: Any) -> Any:
+    """One key for a moment or a duration, whatever its type and resolution."""
+    if isinstance(label, np.datetime64 | dt.date):
+        return pd.Timestamp(label)
+    return pd.Timedelta(label) if isinstance(label, np.timedelta64) else label
+
+
+def _sorted(labels: list[Any]) -> np.ndarray:
+    """The labels in order, in an array that gives each back as it is."""
+    numbers = [x for x in labels if isinstance(_key(x), Real | np.bool_)]
+    if 0 < len(numbers) < len(labels):
+        raise ValueError(f"Unknown label type: y mixes numbers and other values: {labels[:6]}.")
+    if fractional := [x for x in numbers if isinstance(x, float | np.floating) and x % 1 != 0]:
+        raise ValueError(f"Unknown label type: continuous. y holds {fractional[0]}, not a class.")
+    try:
+        labels = sorted(labels, key=_key)
+    except TypeError:
+        kind = type(labels[0])
+        if not (issubclass(kind, Enum) and all(type(label) is kind for label in labels)):
+            raise ValueError(f"Unknown label type: {labels[:6]} cannot be sorted.") from None
+        labels = [member for member in kind.__members__.values() if member in labels]
+        labels = list(dict.fromkeys(labels))
+    plain = all(type(x) in (str, int, float, bool) or isinstance(x, np.generic) for x in labels)
+    return np.array(labels) if plain else np.fromiter(labels, dtype=object)
+
+
+def _refuse_ids(new: list[Any], n_classes: int, n_labelled: int | None) -> None:
+    seldom_repeat = n_labelled is not None and len(new) > max(text.FEW_ROWS, n_labelled / 2)
+    if seldom_repeat or n_classes > MOST_CLASSES:
+        raise ValueError(
+            f"Unknown label type: y has {n_classes:,} distinct values, such as {new[:3]}, as IDs "
+            "or a continuous outcome would. If they are classes, name them all with classes=[...]."
+        )
+
+
+def _phantom(new: list[Any], known: list[Any], unlabeled: Any) -> str | None:
+    """Why one of the new labels may not be a class, if there is a reason."""
+    if unlabeled is None:
+        return None
+    labels = known + new
+    suspects: list[Any] = [x for x in new if isinstance(x, str) and text.folded(x) in text.MARKERS]
+    negatives = [x for x in labels if isinstance(x, Real) and text.spelling(x).startswith("-")]
+    if negatives == [-1] and -1 in new:
         suspects.append(-1)
-    if suspects and len(labels) > 2:
+    if suspects and len(labels) > 2 and _is_auto(unlabeled):
         return (
             f"The label {suspects[0]!r} looks like a marker for unlabelled rows. Pass "
             f"unlabeled={suspects[0]!r} if it is one, or unlabeled=None if it is a class."
         )
-    seen: dict[str, str] = {}
-    for word in words:
-        if (twin := seen.setdefault(word.strip(), word)) != word:
-            return (
-                f"The labels {twin!r} and {word!r} differ only in spaces. Strip them, or pass "
-                "unlabeled=None to keep both as classes."
-            )
+    for twin, label in text.twins(known, new):
+        how = "type"
+        if isinstance(twin, str) and isinstance(label, str):
+            how = "spaces" if twin.split() == label.split() else "case or typing"
+        return (
+            f"The labels {twin!r} and {label!r} differ only in {how}. Spell them alike, or pass "
+            "unlabeled=None to keep both as classes."
+        )
     return None

@@ -1,10 +1,13 @@
 """Cross-validation for partly labelled data."""
 
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from sklearn.model_selection import BaseCrossValidator, StratifiedKFold
+from sklearn.utils import _safe_indexing
+from sklearn.utils.multiclass import type_of_target
 
 from medppl.tables.labels import read_labels, refuse_phantoms
 
@@ -20,7 +23,7 @@ class LabelledKFold(BaseCrossValidator):
         n_splits: int = 5,
         *,
         shuffle: bool = False,
-        random_state: int | None = None,
+        random_state: Any = None,
         unlabeled: Any = "auto",
     ) -> None:
         self.n_splits = n_splits
@@ -33,6 +36,15 @@ class LabelledKFold(BaseCrossValidator):
         codes, found = read_labels(y, self.unlabeled)
         refuse_phantoms(found, np.array([]), self.unlabeled)
         labelled = np.flatnonzero(codes >= 0)
+        if not _scorers_can_read(y, labelled, found):
+            boolean = all(isinstance(label, bool | np.bool_) for label in found)
+            remedy = "'boolean'" if boolean else "'string'"
+            warnings.warn(
+                f"scikit-learn's metrics cannot read labels held as objects, such as {found[0]!r}, "
+                "so a named scorer such as 'roc_auc' would give NaN. The default scoring works; "
+                f"for the others pass pandas.Series(y).astype({remedy}).",
+                stacklevel=2,
+            )
         folds = StratifiedKFold(self.n_splits, shuffle=self.shuffle, random_state=self.random_state)
         for _, test in folds.split(labelled, codes[labelled]):
             yield np.delete(np.arange(len(codes)), labelled[test]), labelled[test]
@@ -40,3 +52,12 @@ class LabelledKFold(BaseCrossValidator):
     def get_n_splits(self, X: Any = None, y: Any = None, groups: Any = None) -> int:
         """The number of folds."""
         return self.n_splits
+
+
+def _scorers_can_read(y: Any, labelled: np.ndarray, found: list[Any]) -> bool:
+    """A scorer gets its rows of y straight from the caller, so no splitter can convert them."""
+    if not found or all(type(label) is str for label in found):
+        return True
+    if not all(type(x) in (bool, int, float) or isinstance(x, np.generic) for x in found):
+        return False
+    return type_of_target(_safe_indexing(y, labelled)) != "unknown"
