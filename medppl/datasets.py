@@ -10,7 +10,7 @@ import pandas as pd
 from medppl import checks
 
 ISOLET_SHAPE = 7797, 617
-ISOLET_SHORT_SPEAKERS = 102, 114  # each lacks one recording
+ISOLET_SHORT_PASSES = 144, 168, 183  # passes through the alphabet that lack one recording
 
 
 class Stream(NamedTuple):
@@ -40,7 +40,10 @@ def batches(
     """
     from sklearn.utils import _safe_indexing, indexable  # public, despite the underscore
 
+    from medppl.tables.frames import check_aligned
+
     X, y = indexable(X, y)
+    check_aligned(X, y, "y")
     checks.count("size", size)
     if checks.number("labelled", labelled, least=0) > 1:
         raise ValueError(f"labelled is a share, from 0 to 1; got {labelled!r}.")
@@ -115,13 +118,16 @@ def two_gaussians(
 
 
 def isolet_stream(path: str | PathLike[str] | None = None, *, letters: bool = False) -> Stream:
-    """Isolet (Cole and Fanty) as on the poster: 24 batches of five speakers, the first labelled.
+    """Isolet (Cole and Fanty) as on the poster: 24 batches of five blocks, the first labelled.
 
-    A speaker is taken to be 52 consecutive rows, and the last 1,559 rows (isolet5) are the test
-    set. Labels are +1 for A to M and −1 for N to Z, or with `letters` 1 to 26.
+    A block is the alphabet twice over, 52 consecutive rows. The data name no speakers, but their
+    order shows that a block is one person in batches 0 to 11 and two in batches 12 to 23. The last
+    1,559 rows (isolet5) are the test set. Labels are +1 for A to M and −1 for N to Z, or with
+    `letters` 1 to 26.
 
     Without `path` the data are downloaded from OpenML. `path` is an .npz file with X and y, or
-    UCI's isolet1+2+3+4.data and isolet5.data joined in one file. Shuffled rows are refused.
+    UCI's isolet1+2+3+4.data and isolet5.data joined in one file. The letters must run through the
+    alphabet as in UCI's files. An order that leaves them so, with two speakers exchanged, passes.
     """
     if path is None:
         from sklearn.datasets import fetch_openml
@@ -135,13 +141,15 @@ def isolet_stream(path: str | PathLike[str] | None = None, *, letters: bool = Fa
         table = np.loadtxt(path, delimiter=",", ndmin=2)
         X, y = table[:, :-1], table[:, -1]
     X, y = checks.array("Isolet's X", X, ISOLET_SHAPE), checks.array("Isolet's y", y, (len(X),))
-    # In UCI's order the alphabet is said through again and again, so a letter seldom steps back.
-    if set(y) != set(range(1, 27)) or not 100 < np.sum(np.diff(y) < 0) < 400:
+    # In parts 3 and 4 a pass through the alphabet says each letter once, and elsewhere twice.
+    passes = np.repeat([52, 26, 52], [60, 120, 30]) - np.isin(np.arange(210), ISOLET_SHORT_PASSES)
+    restarts = np.flatnonzero(np.diff(y) < 0) + 1
+    if set(y) != set(range(1, 27)) or not np.array_equal(restarts, np.cumsum(passes)[:-1]):
         raise ValueError("Isolet must have the letters 1 to 26 and its rows in UCI's order.")
     y = y if letters else np.where(y <= 13, 1.0, -1.0)
-    speaker = np.repeat(np.arange(120), 52 - np.isin(np.arange(120), ISOLET_SHORT_SPEAKERS))
-    shown = np.where(speaker % 5 == 0, y[: len(speaker)], np.nan)
-    parts = [np.flatnonzero(speaker // 5 == batch) for batch in range(24)]
+    block = np.repeat(np.append(np.arange(60), 60 + np.arange(120) // 2), passes[:180])
+    shown = np.where(block % 5 == 0, y[: len(block)], np.nan)
+    parts = [np.flatnonzero(block // 5 == batch) for batch in range(24)]
     return Stream([(X[i], shown[i]) for i in parts], X[len(shown) :], y[len(shown) :])
 
 
@@ -165,4 +173,6 @@ def _hide(y: Any, labelled: float, rng: np.random.Generator) -> Any:
     values = np.asarray(y, dtype=object if isinstance(y, list) else None)
     if values.dtype.kind in "iuf":
         return np.where(shown, values, np.nan)
+    if values.dtype.kind in "mM":
+        return np.where(shown, values, np.array("NaT", values.dtype))
     return np.where(shown, values.astype(object), np.array(None))

@@ -43,7 +43,9 @@ def test_batches_hide_labels_and_keep_rows_with_theirs(container, names):
 
 
 def test_isolet_from_openml_or_a_file(monkeypatch, tmp_path):
-    y = np.resize(np.repeat(np.arange(1, 27), 2), 7797)
+    twice, once = np.repeat(np.arange(1, 27), 2), np.arange(1, 27)
+    y = np.concatenate([np.tile(twice, 60), np.tile(once, 120), np.tile(twice, 30)])
+    y = np.delete(y, [5309, 5933, 6420])
     X = np.broadcast_to(np.arange(7797, dtype=np.float32)[:, None], (7797, 617))
     monkeypatch.setattr(sklearn.datasets, "fetch_openml", lambda *a, **k: (X, y.astype(str)))
     np.savez(tmp_path / "isolet.npz", X=X, y=y)
@@ -52,6 +54,11 @@ def test_isolet_from_openml_or_a_file(monkeypatch, tmp_path):
         rows, labels = stream.batches[1]
         assert_array_equal(rows[:, 0], range(260, 520))
         assert_array_equal(labels, [1] * 26 + [-1] * 26 + [np.nan] * 208)
-    np.savez(tmp_path / "isolet.npz", X=X, y=np.random.default_rng(0).permutation(y))
-    with pytest.raises(ValueError, match="order"):
-        datasets.isolet_stream(tmp_path / "isolet.npz")
+    for other in (
+        np.random.default_rng(0).permutation(y),
+        np.roll(y, 1559),
+        np.resize(twice, 7797),
+    ):
+        monkeypatch.setattr(sklearn.datasets, "fetch_openml", lambda *a, y=other, **k: (X, y))
+        with pytest.raises(ValueError, match="order"):
+            datasets.isolet_stream()
