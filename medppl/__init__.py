@@ -9,7 +9,8 @@ if TYPE_CHECKING:
     from medppl.estimators.classifiers import BayesianSVC, MEDClassifier, load
     from medppl.tables.folds import LabelledKFold
     from medppl.features.graph import knn_laplacian
-    from medppl.inference.sampling import get_model, sample, sample_model
+    from medppl.inference.sampling import get_model, sample
+    from medppl.inference.user_models import sample_model
     from medppl.inference.validation import validate
     from medppl.med.posterior import prior, update
     from medppl.models.parzen import parzen_distance, parzen_factor
@@ -48,7 +49,7 @@ _HOMES = {
     "parzen_factor": "models.parzen",
     "prior": "med.posterior",
     "sample": "inference.sampling",
-    "sample_model": "inference.sampling",
+    "sample_model": "inference.user_models",
     "update": "med.posterior",
     "validate": "inference.validation",
 }

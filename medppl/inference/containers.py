@@ -1,4 +1,4 @@
-"""ArviZ's container for draws. This is the one place where ArviZ 0.23 and 1.x differ."""
+"""ArviZ's container for draws. This is the one place where ArviZ 0.x and 1.x differ."""
 
 import warnings
 from collections.abc import Mapping
@@ -10,6 +10,7 @@ import numpy as np
 import xarray as xr
 
 InferenceData: TypeAlias = Any  # arviz.InferenceData before ArviZ 1, and xarray.DataTree since
+Sites: TypeAlias = dict[str, np.ndarray]
 
 
 def import_arviz() -> ModuleType:
@@ -24,11 +25,17 @@ def to_arviz(
     dims: Mapping[str, tuple[str, ...]],
     coords: Mapping[str, Any],
 ) -> InferenceData:
-    """Groups of arrays whose axes are chain, draw and then the variable's `dims`."""
+    """Groups of arrays whose axes are chain, draw and then the variable's `dims`.
+
+    "observed_data" has no chain or draw.
+    """
     datasets = {}
     for group, variables in groups.items():
+        if not variables:
+            continue
+        first = () if group == "observed_data" else ("chain", "draw")
         labelled = {
-            name: (("chain", "draw", *dims.get(name, _numbered(name, values))), values)
+            name: ((*first, *dims.get(name, _numbered(name, values.ndim - len(first)))), values)
             for name, values in variables.items()
         }
         dataset = xr.Dataset(labelled, attrs={"inference_library": "medppl"})
@@ -40,5 +47,5 @@ def to_arviz(
     return xr.DataTree.from_dict(datasets)
 
 
-def _numbered(name: str, values: np.ndarray) -> tuple[str, ...]:
-    return tuple(f"{name}_dim_{axis}" for axis in range(values.ndim - 2))
+def _numbered(name: str, count: int) -> tuple[str, ...]:
+    return tuple(f"{name}_dim_{axis}" for axis in range(count))

@@ -52,7 +52,12 @@ def density_of(posterior: MEDPosterior | EPPosterior) -> Density:
         # A flat b cannot be sampled. Its limit is centred on b̂, which the constraints then check.
         centre = posterior.intercept if np.isinf(before.intercept_sd) else before.intercept
         b_prior = dist.Normal(centre, sampled_intercept_sd(posterior))
-        arguments |= {"alpha": posterior.alpha, "nu": posterior.nu, "b_prior": b_prior}
+        arguments |= {
+            "alpha": posterior.alpha,
+            "nu": posterior.nu,
+            "margin": posterior.margin,
+            "b_prior": b_prior,
+        }
         return Density(med_model, before.mean, before.gaussian.root, batch, smoothed, arguments)
     lower = lower_root(before.gaussian.root)
     slope = np.linalg.solve(lower[:-1, :-1].T, lower[-1, :-1])

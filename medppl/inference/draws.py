@@ -66,6 +66,8 @@ def nuts_draws(posterior: MEDPosterior | EPPosterior, run: Run, rng: np.random.G
     size = padded_size(k, least=16)
 
     arguments = dict(density.arguments, M=None)
+    if arguments.pop("margin", "exponential") != "exponential":
+        raise ValueError("NUTS needs the exponential margin prior. Use get_model.")
     prior_mean = padded(from_theta @ density.mean, size)
     arguments["theta_prior"] = dist.Normal(prior_mean, np.ones(size)).to_event(1)
     if density.smoothed:
@@ -95,7 +97,10 @@ def nuts_draws(posterior: MEDPosterior | EPPosterior, run: Run, rng: np.random.G
         arguments["b_slope"] = padded(arguments["b_slope"] @ to_theta, size)
         # At the hinge's kinks the energy error falls slowly with the step, so short steps are dear.
         sampler, width = Sampler(_svm_potential, 0.6), size + 1
-    arguments |= {"X": padded(X @ to_theta, n, size), "y": padded(y, n)}
+    arguments |= {
+        "X": padded(X @ to_theta, n, size),
+        "y": np.pad(y, (0, n - len(y)), constant_values=1),
+    }
 
     z, stats = sampler.run(data, rng.normal(size=(run.chains, width)), run, rng)
     used = np.r_[:k, size]

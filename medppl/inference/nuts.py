@@ -5,18 +5,20 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from numpyro.infer.hmc import hmc
+from jax.flatten_util import ravel_pytree
+from numpyro.infer import NUTS
 from tqdm import tqdm
 
 from medppl import checks
 
 CHUNK = 250  # iterations between chances to show progress or be interrupted
-STATISTICS = ("energy", "diverging", "n_steps", "acceptance_rate", "step_size")
+STATISTICS = ("energy", "diverging", "n_steps", "acceptance_rate", "step_size", "lp")
 
 
 @dataclass(frozen=True)
@@ -43,13 +45,17 @@ class Sampler:
     max_depth: int = 10
 
     def run(
-        self, data: Any, starts: np.ndarray, run: Run, rng: np.random.Generator
+        self, data: Any, starts: Any, run: Run, rng: np.random.Generator
     ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-        """A chain from each row of `starts`: draws (chain, draw, z) and sampler statistics."""
+        """A chain from each row of `starts`: draws (chain, draw, z) and sampler statistics.
+
+        If `starts` is a dict of arrays, so is the potential's z, and the draws are flattened.
+        """
         # Threads keep a CPU's cores busy. An accelerator does better with chains side by side.
         together = jax.default_backend() != "cpu"
-        seeds = rng.integers(2**32, size=(len(starts), 2), dtype=np.uint32)
-        jobs = [(starts, seeds)] if together else list(zip(starts, seeds, strict=True))
+        chains = starts, seeds(rng, len(jax.tree.leaves(starts)[0]))
+        apart = [jax.tree.map(itemgetter(i), chains) for i in range(len(chains[1]))]
+        jobs = [chains] if together else apart
         with jax.enable_x64(True):
             data = jax.device_put(data)
             states = [_start(self, run.warmup, together, *job, data) for job in jobs]
@@ -69,50 +75,58 @@ class Sampler:
                 states, parts = zip(*pool.map(partial(step, length=length), states), strict=True)
                 traces.append(np.concatenate(parts)[:, max(run.warmup - done, 0) :])
                 bar.update(length)
-        draws, values = np.split(np.concatenate(traces, axis=1), [starts.shape[1]], axis=2)
+        draws, values = np.split(np.concatenate(traces, axis=1), [-len(STATISTICS)], axis=2)
         stats = dict(zip(STATISTICS, np.moveaxis(values, 2, 0).copy(), strict=True))
         return draws, stats | {
             "diverging": stats["diverging"] > 0,
             "n_steps": stats["n_steps"].astype(int),
+            "tree_depth": np.log2(stats["n_steps"]).astype(int) + 1,
         }
 
-    def kernels(self, warmup: int, z: jax.Array, key: jax.Array, data: Any) -> tuple[Any, Callable]:
-        """The first state, and the transition, which NumPyro sets up only by making that state."""
-        start, transition = hmc(lambda z: self.potential(z, data))
-        state = start(
-            z,
-            warmup,
+    def kernel(self, data: Any) -> NUTS:
+        """NumPyro's kernel. Whitened coordinates need no mass matrix, and so little warm-up."""
+        return NUTS(
+            potential_fn=lambda z: self.potential(z, data),
             step_size=0.3,
             adapt_mass_matrix=False,
             target_accept_prob=self.target_accept,
-            trajectory_length=None,
             max_tree_depth=self.max_depth,
-            rng_key=key,
         )
-        return state, transition
+
+
+def seeds(rng: np.random.Generator, count: int) -> np.ndarray:
+    """`count` seeds for `key`."""
+    return rng.integers(2**32, size=(count, 2), dtype=np.uint32)
+
+
+def key(seed: Any) -> jax.Array:
+    """A key of a fixed kind, so that draws do not depend on the user's choice of generator."""
+    return jax.random.wrap_key_data(seed, impl="threefry2x32")
 
 
 # It runs once per chain, so optimising it would cost more than it saves.
 @partial(jax.jit, static_argnums=(0, 1, 2), compiler_options={"xla_backend_optimization_level": 0})
-def _start(sampler: Sampler, warmup: int, together: bool, z: Any, key: Any, data: Any) -> Any:
-    def one(z: jax.Array, key: jax.Array) -> Any:
-        return sampler.kernels(warmup, z, key, data)[0]
+def _start(sampler: Sampler, warmup: int, together: bool, z: Any, seed: Any, data: Any) -> Any:
+    def one(z: Any, seed: jax.Array) -> Any:
+        return sampler.kernel(data).init(key(seed), warmup, z)
 
-    return (jax.vmap(one) if together else one)(z, key)
+    return (jax.vmap(one) if together else one)(z, seed)
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2))
 def _advance(sampler: Sampler, warmup: int, together: bool, state: Any, data: Any, n: Any) -> Any:
     def one(state: Any) -> tuple[Any, jax.Array]:
-        transition = sampler.kernels(warmup, state.z, state.rng_key, data)[1]
+        kernel = sampler.kernel(data)
+        kernel.init(state.rng_key, warmup, state.z)  # NumPyro sets up its transition only here
 
         def iterate(i: jax.Array, carry: tuple[Any, jax.Array]) -> tuple[Any, jax.Array]:
-            new = transition(carry[0])
-            stats = new.energy, new.diverging, new.num_steps, new.accept_prob
-            row = jnp.append(new.z, jnp.array([*stats, new.adapt_state.step_size]))
+            new = kernel.sample(carry[0], (), {})
+            stats = [new.energy, new.diverging, new.num_steps, new.accept_prob]
+            stats += [new.adapt_state.step_size, -new.potential_energy]
+            row = jnp.append(ravel_pytree(new.z)[0], jnp.array(stats))
             return new, carry[1].at[i].set(row)
 
-        trace = jnp.zeros((CHUNK, len(state.z) + len(STATISTICS)))
+        trace = jnp.zeros((CHUNK, len(ravel_pytree(state.z)[0]) + len(STATISTICS)))
         return jax.lax.fori_loop(0, n, iterate, (state, trace))
 
     return (jax.vmap(one) if together else one)(state)

@@ -3,12 +3,10 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 import numpy as np
-from numpyro.infer import MCMC, NUTS
 
 from medppl import checks
-from medppl.inference.containers import InferenceData, to_arviz
+from medppl.inference.containers import InferenceData
 from medppl.inference.density import density_of
 from medppl.inference.draws import Draws, all_margins, exact_draws, nuts_draws
 from medppl.inference.nuts import Run
@@ -109,39 +107,6 @@ def get_model(
         "reference": checks.array("reference", reference, (None,)),
     }
     return semi_supervised_model, density.model_arguments() | matching
-
-
-def sample_model(
-    model: Callable[..., Any],
-    arguments: dict[str, Any],
-    *,
-    draws: int = 1000,
-    warmup: int = 500,
-    chains: int = 4,
-    seed: int = 0,
-    **nuts_options: Any,
-) -> InferenceData:
-    """Stock NUTS in float64 on any NumPyro model, in ArviZ's container.
-
-    Unlike `arviz.from_numpyro`, it does not file factors as log likelihoods, which they are not.
-    """
-    Run(draws, warmup, chains)
-    fields = {"energy": "energy", "diverging": "diverging", "n_steps": "num_steps"}
-    with jax.enable_x64(True):
-        # JAX remembers a NumPy array's precision, so the user's own arrays stay out of this scope.
-        arguments = jax.tree.map(lambda x: x.copy() if isinstance(x, np.ndarray) else x, arguments)
-        mcmc = MCMC(
-            NUTS(model, **nuts_options),
-            num_warmup=warmup,
-            num_samples=draws,
-            num_chains=chains,
-            chain_method="vectorized",
-            progress_bar=False,
-        )
-        mcmc.run(jax.random.key(seed), extra_fields=tuple(fields.values()), **arguments)
-        sites, extra = jax.device_get((mcmc.get_samples(True), mcmc.get_extra_fields(True)))
-    stats = {name: extra[field] for name, field in fields.items()}
-    return to_arviz({"posterior": sites, "sample_stats": stats}, {}, {})
 
 
 def _kept_names(subject: Subject, var_names: Any, with_scores: bool) -> list[str]:

@@ -1,16 +1,10 @@
 """The Bayesian SVM as a NumPyro model: MED's priors, conditioned on the margins."""
 
-import jax.numpy as jnp
 import numpyro
 import numpyro.distributions as dist
 from jax import Array
 
-from medppl.models.med import smoothness_factor
-
-
-def hinge_factor(name: str, scores: Array, y: Array, C: float) -> None:
-    """P(y_i f_i ≥ γ_i) = exp(−C max(0, 1 − y_i f_i)), for f = `scores` and 1 − γ_i ~ Exp(C)."""
-    numpyro.factor(name, -C * jnp.maximum(0, 1 - y * scores))
+from medppl.models.factors import hinge_factor, smoothness_factor
 
 
 def svm_model(
