@@ -1,5 +1,6 @@
 """Kernels between rows that may be dense or sparse."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -11,7 +12,6 @@ from medppl import checks
 from medppl.algebra.linalg import squared_norms
 
 Rows: TypeAlias = Any  # np.ndarray or sparse.csr_array
-KERNELS = ("linear", "rbf", "poly")
 
 
 def dense(X: Rows) -> np.ndarray:
@@ -46,42 +46,106 @@ def squared_distances(A: Rows, B: Rows) -> np.ndarray:
     return np.maximum(distances, 0, out=distances)
 
 
-@dataclass(frozen=True)
-class Kernel:
-    """The prior covariance of the score: `variance` times the kernel named by `kind`.
+def stretched(X: Rows, scales: np.ndarray | float) -> Rows:
+    """Each column times its scale."""
+    if sparse.issparse(X) and np.ndim(scales):
+        return sparse.csr_array((X.data * np.take(scales, X.indices), X.indices, X.indptr), X.shape)
+    return X * scales
 
-    "linear" is aᵀb, "rbf" is exp(−γ|a − b|²) and "poly" is ((1 + γ aᵀb) / 2)^degree, with
-    γ = `gamma`. A callable takes two sets of rows and returns their Gram matrix.
-    """
 
-    kind: str | Callable[[Rows, Rows], Any]
-    variance: float = 1.0
-    gamma: float = 1.0
-    degree: int = 3
+class Kernel(ABC):
+    """The prior covariance k(a, b) of the scores of two rows."""
 
-    def __call__(self, A: Rows, B: Rows) -> np.ndarray:
-        shape = A.shape[0], B.shape[0]
-        if 0 in shape:
-            return np.zeros(shape)
-        if callable(self.kind):
-            return self.variance * checks.array("The kernel's output", self.kind(A, B), shape)
-        if self.kind != "rbf":
-            return self._of_inner_product(dot(A, B))
-        gram = dot(2 * self.gamma * A, B)
-        gram -= self.gamma * row_norms(A)[:, None]
-        gram += np.log(self.variance) - self.gamma * row_norms(B)
-        return np.exp(np.minimum(gram, np.log(self.variance), out=gram), out=gram)
+    @abstractmethod
+    def __call__(self, A: Rows, B: Rows) -> np.ndarray: ...
 
+    @abstractmethod
     def diagonal(self, X: Rows) -> np.ndarray:
         """k(x, x) for each row."""
-        if callable(self.kind):
-            blocks = (X[start : start + 64] for start in range(0, max(X.shape[0], 1), 64))
-            return np.concatenate([self(block, block).diagonal() for block in blocks])
-        if self.kind == "rbf":
-            return np.full(X.shape[0], self.variance)
+
+    def __add__(self, other: "Kernel") -> "Kernel":
+        return Sum(self, other)
+
+
+@dataclass(frozen=True, eq=False)
+class Sum(Kernel):
+    """Two independent parts of one score."""
+
+    first: Kernel
+    second: Kernel
+
+    def __call__(self, A: Rows, B: Rows) -> np.ndarray:
+        gram = self.first(A, B)
+        gram += self.second(A, B)
+        return gram
+
+    def diagonal(self, X: Rows) -> np.ndarray:
+        return self.first.diagonal(X) + self.second.diagonal(X)
+
+
+@dataclass(frozen=True, eq=False)
+class Linear(Kernel):
+    """Σ_j s_j² a_j b_j, with s = `sd`, one number or one for each column."""
+
+    sd: np.ndarray | float
+
+    def __call__(self, A: Rows, B: Rows) -> np.ndarray:
+        return dot(stretched(A, self.sd**2), B)
+
+    def diagonal(self, X: Rows) -> np.ndarray:
+        return row_norms(stretched(X, self.sd))
+
+
+@dataclass(frozen=True, eq=False)
+class RBF(Kernel):
+    """s² exp(−γ Σ_j r_j² (a_j − b_j)²), with s = `sd`, γ = `gamma` and r = `relevance`."""
+
+    sd: float
+    gamma: float
+    relevance: np.ndarray | float = 1.0
+
+    def __call__(self, A: Rows, B: Rows) -> np.ndarray:
+        scales, top = np.sqrt(self.gamma) * self.relevance, 2 * np.log(self.sd)
+        A, B = stretched(A, scales), stretched(B, scales)
+        gram = dot(2 * A, B)
+        gram -= row_norms(A)[:, None]
+        gram += top - row_norms(B)
+        return np.exp(np.clip(gram, top - 100, top, out=gram), out=gram)  # denormals are slow
+
+    def diagonal(self, X: Rows) -> np.ndarray:
+        return np.full(X.shape[0], self.sd**2)
+
+
+@dataclass(frozen=True, eq=False)
+class Polynomial(Kernel):
+    """s² ((1 + γ aᵀb) / 2)^degree, with s = `sd` and γ = `gamma`."""
+
+    sd: float
+    gamma: float
+    degree: int
+
+    def __call__(self, A: Rows, B: Rows) -> np.ndarray:
+        return self._of_inner_product(dot(A, B))
+
+    def diagonal(self, X: Rows) -> np.ndarray:
         return self._of_inner_product(row_norms(X))
 
     def _of_inner_product(self, inner: np.ndarray) -> np.ndarray:
-        if self.kind == "poly":
-            inner = ((1 + self.gamma * inner) / 2) ** self.degree
-        return self.variance * inner
+        return self.sd**2 * ((1 + self.gamma * inner) / 2) ** self.degree
+
+
+@dataclass(frozen=True, eq=False)
+class Custom(Kernel):
+    """s² times a user's `function` of two sets of rows, with s = `sd`."""
+
+    sd: float
+    function: Callable[[Rows, Rows], Any]
+
+    def __call__(self, A: Rows, B: Rows) -> np.ndarray:
+        if 0 in (shape := (A.shape[0], B.shape[0])):
+            return np.zeros(shape)
+        return self.sd**2 * checks.array("The kernel's output", self.function(A, B), shape)
+
+    def diagonal(self, X: Rows) -> np.ndarray:
+        blocks = (X[start : start + 64] for start in range(0, max(X.shape[0], 1), 64))
+        return np.concatenate([self(block, block).diagonal() for block in blocks])

@@ -1,0 +1,158 @@
+"""Three ways to solve one problem: scores f ~ N(0, K) that each gain a precision τ_i.
+
+A space holds K in the form that suits its size, and `given(τ)` factorises (K⁻¹ + diag τ)⁻¹.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from scipy import sparse
+
+from medppl.algebra.linalg import (
+    add_diagonal,
+    inverse_root,
+    invert_lower,
+    row_blocks,
+    squared_norms,
+    times_root,
+    weighted_gram,
+)
+
+
+class Factor(NamedTuple):
+    """Each score's posterior variance, log |I + K diag τ|, and the space's own factorisation."""
+
+    variance: np.ndarray
+    log_det: float
+    root: np.ndarray
+
+
+class Space(Protocol):
+    def times(self, columns: np.ndarray) -> np.ndarray:
+        """K · columns."""
+
+    def given(self, tau: np.ndarray) -> Factor: ...
+
+    def smoother(self, tau: np.ndarray) -> "Smoother":
+        """(K⁻¹ + diag τ)⁻¹ if it is cheap, or else K, to precondition an iterative solver."""
+
+
+class Smoother(Protocol):
+    def __call__(self, pull: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The scores f that a pull leads to, and K⁻¹f."""
+
+
+@dataclass(frozen=True, eq=False)
+class AmongRows:
+    """K as it is, for few rows. `root` is R with RᵀR = (K + diag 1/τ)⁻¹ over the rows with τ > 0."""
+
+    gram: np.ndarray
+
+    def times(self, columns: np.ndarray) -> np.ndarray:
+        return self.gram @ columns
+
+    def given(self, tau: np.ndarray) -> Factor:
+        used = np.flatnonzero(tau)
+        if all_used := len(used) == len(tau):
+            # A site much weaker than the prior would leave too few digits in the variance.
+            tau, system = np.maximum(tau, 1e-7 / (self.gram.diagonal() + 1e-100)), self.gram.copy()
+        else:
+            tau, across = tau[used], self.gram.take(used, 0)
+            system = across.take(used, 1)
+        root = invert_lower(np.linalg.cholesky(add_diagonal(system, 1 / tau)))
+        log_det = float(np.sum(np.log(tau / root.diagonal() ** 2)))
+        if all_used:
+            variance = (1 - squared_norms(root.T) / tau) / tau
+        else:
+            variance = self.gram.diagonal() - squared_norms((root @ across).T)
+        return Factor(np.maximum(variance, 1e-15 * self.gram.diagonal()), log_det, root)
+
+    def mean(self, factor: Factor, tau: np.ndarray, pull: np.ndarray) -> np.ndarray:
+        """(K⁻¹ + diag τ)⁻¹ · pull, for τ > 0."""
+        tau = np.maximum(tau, 1e-7 / (self.gram.diagonal() + 1e-100))
+        return self.gram @ ((factor.root @ (pull / tau)) @ factor.root)
+
+    def smoother(self, tau: np.ndarray) -> Smoother:
+        return lambda pull: (self.times(pull), pull)
+
+
+@dataclass(frozen=True, eq=False)
+class AmongColumns:
+    """K = XSSᵀXᵀ, with S = `root`, for many rows. A factor's `root` is the posterior's S."""
+
+    X: np.ndarray
+    root: np.ndarray
+
+    def times(self, columns: np.ndarray) -> np.ndarray:
+        return self._through(self.root, columns)
+
+    def given(self, tau: np.ndarray) -> Factor:
+        root, log_det = narrowed(self.root, weighted_gram(self.X, tau))
+        blocks = row_blocks(len(self.X), min(len(root), 256))
+        variance = np.concatenate([squared_norms(times_root(self.X[b], root)) for b in blocks])
+        return Factor(variance, log_det, root)
+
+    def mean(self, factor: Factor, tau: np.ndarray, pull: np.ndarray) -> np.ndarray:
+        """(K⁻¹ + diag τ)⁻¹ · pull."""
+        return self._through(factor.root, pull)
+
+    def smoother(self, tau: np.ndarray) -> Smoother:
+        root = narrowed(self.root, weighted_gram(self.X, tau))[0]
+
+        def smooth(pull: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            scores = self._through(root, pull)
+            return scores, pull - tau[:, None] * scores
+
+        return smooth
+
+    def _through(self, root: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        return self.X @ (root @ (root.T @ (self.X.T @ columns)))
+
+
+@dataclass(frozen=True, eq=False)
+class Unconnected:
+    """K = X diag(`variance`) Xᵀ for wide sparse X. A factor's `root` holds the weights' sds.
+
+    Variances take the weights as uncorrelated, as approximate message passing does: a row adds
+    x_ij² τ_i / (1 + τ_i v_i) to weight j's precision, where v_i = Σ_j x_ij² Var θ_j.
+    """
+
+    X: sparse.csr_array
+    variance: np.ndarray
+
+    def times(self, columns: np.ndarray) -> np.ndarray:
+        return self.X @ (self.variance[:, None] * (self.X.T @ columns))
+
+    def given(self, tau: np.ndarray) -> Factor:
+        bend = tau / 2
+        for _ in range(3):
+            gained = self._squares.T @ bend
+            weights = self.variance / (1 + self.variance * gained)
+            cavity = self._squares @ weights
+            bend = tau / (1 + tau * cavity)
+        rows = np.sum(np.log1p(tau * cavity) - bend * cavity)
+        log_det = float(np.sum(np.log1p(self.variance * gained)) + rows)
+        return Factor(cavity / (1 + tau * cavity), log_det, np.sqrt(weights))
+
+    def smoother(self, tau: np.ndarray) -> Smoother:
+        return lambda pull: (self.times(pull), pull)
+
+    @cached_property
+    def _squares(self) -> sparse.csr_array:
+        return sparse.csr_array((self.X.data**2, self.X.indices, self.X.indptr), self.X.shape)
+
+
+def space_of(X: np.ndarray, root: np.ndarray) -> AmongRows | AmongColumns:
+    """The cheaper space for the scores Xθ, where θ has the covariance root S = `root`."""
+    if len(X) > 1.5 * len(root) or len(root) <= 32:
+        return AmongColumns(X, root)
+    whitened = times_root(X, root)
+    return AmongRows(whitened @ whitened.T)
+
+
+def narrowed(root: np.ndarray, extra: np.ndarray) -> tuple[np.ndarray, float]:
+    """S (I + SᵀPS)^(−1/2), the root once the precision has gained P = `extra`; and log |I + SᵀPS|."""
+    shrink = inverse_root(add_diagonal(times_root(times_root(extra, root).T, root), 1.0))
+    return times_root(shrink.T, root.T).T, float(-2 * np.log(shrink.diagonal()).sum())

@@ -1,0 +1,257 @@
+"""Gaussians over the weights W, which have a row for each score. `condition` updates one.
+
+Three forms share an interface. They differ only in how much of the covariance they can afford.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Protocol, Self
+
+import numpy as np
+from scipy import sparse
+
+from medppl.algebra.gaussian import Gaussian, add_rows
+from medppl.algebra.linalg import (
+    add_diagonal,
+    frozen,
+    inverse_root,
+    row_blocks,
+    squared_norms,
+    times_root,
+    weighted_gram,
+)
+from medppl.algebra.spaces import AmongColumns, AmongRows, Space, Unconnected, space_of
+from medppl.ep.margins import Cavity
+from medppl.ep.solvers import AllClasses, ClassByClass, OneScore, Solver, score_covariances
+from medppl.ep.sweeps import TOLERANCE, Info, Labels, Sites, first_cavities, propagate
+
+JOINT_WEIGHTS = 1_000  # the most weights that get one full covariance, with more than two classes
+
+
+class Belief(Protocol):
+    @property
+    def mean(self) -> np.ndarray:
+        """E[W], of shape (scores, rank)."""
+
+    @property
+    def variance(self) -> np.ndarray:
+        """Var(W), entry by entry."""
+
+    def scores(self, X: np.ndarray) -> Cavity:
+        """The distribution of each row's scores Wx."""
+
+    def marginal(self, k: int) -> Gaussian:
+        """The distribution of score k's weights."""
+
+    def draws(self, rng: np.random.Generator, count: int) -> np.ndarray:
+        """Draws of W, of shape (count, scores, rank)."""
+
+    def condition(
+        self,
+        X: np.ndarray,
+        labels: Labels,
+        start: Sites | None = None,
+        tolerance: float = TOLERANCE,
+    ) -> tuple[Self, Info]:
+        """The belief given the labels of rows X, and what else EP found."""
+
+    def widened(self, sds: np.ndarray) -> Self:
+        """With independent N(0, sd²) coordinates added just before the last, the intercept."""
+
+
+def prior_belief(mean: np.ndarray, root: np.ndarray, n_scores: int) -> Belief:
+    """Each score's weights N(mean, SSᵀ), independently. A vector S = `root` stays diagonal."""
+    means = np.tile(mean, (n_scores, 1))
+    if root.ndim == 1:
+        return Diagonal(means, np.tile(root**2, (n_scores, 1)))
+    if n_scores == 1 or means.size <= JOINT_WEIGHTS:
+        return Joint(means, np.kron(np.eye(n_scores), root) if n_scores > 1 else root)
+    return ByClass(means, root, (np.zeros((0, len(root))),) * n_scores)
+
+
+@dataclass(frozen=True, eq=False)
+class Joint:
+    """One covariance SSᵀ, with S = `root`, over all scores' weights end to end."""
+
+    mean: np.ndarray
+    root: np.ndarray
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "mean", frozen(self.mean))
+        object.__setattr__(self, "root", frozen(self.root))
+
+    @cached_property
+    def covariance(self) -> np.ndarray:
+        return self.root @ self.root.T
+
+    @property
+    def variance(self) -> np.ndarray:
+        return squared_norms(self.root).reshape(self.mean.shape)
+
+    def scores(self, X: np.ndarray) -> Cavity:
+        if len(self.mean) > 1:
+            return Cavity(X @ self.mean.T, score_covariances(X, self.covariance))
+        return Cavity(X @ self.mean.T, squared_norms(times_root(X, self.root))[:, None])
+
+    def marginal(self, k: int) -> Gaussian:
+        if len(self.mean) == 1:
+            return Gaussian(self.mean[0], self.root)
+        part = self.root.reshape(*self.mean.shape, -1)[k]
+        return Gaussian(self.mean[k], np.linalg.qr(part.T, mode="r").T)
+
+    def draws(self, rng: np.random.Generator, count: int) -> np.ndarray:
+        noise = rng.normal(size=(count, len(self.root))) @ self.root.T
+        return self.mean + noise.reshape(count, *self.mean.shape)
+
+    def condition(
+        self,
+        X: np.ndarray,
+        labels: Labels,
+        start: Sites | None = None,
+        tolerance: float = TOLERANCE,
+    ) -> tuple["Joint", Info]:
+        space = space_of(X, self.root) if len(self.mean) == 1 else None
+        solver = OneScore(space) if space else AllClasses(X, self.root)
+        info = _propagate(self, solver, X, labels, start, tolerance)
+        root = info.solution.roots[0]
+        if isinstance(space, AmongRows):
+            root = add_rows(self.root, X * np.sqrt(info.solution.tau))
+        shift = root @ ((info.pull.T @ X).ravel() @ root)
+        return Joint(self.mean + shift.reshape(self.mean.shape), root), info
+
+    def widened(self, sds: np.ndarray) -> "Joint":
+        mean = _with_zeros(self.mean, len(sds))
+        return Joint(mean, widened_root(self.root, sds, len(mean)))
+
+
+@dataclass(frozen=True, eq=False)
+class ByClass:
+    """Class k's weights have the covariance S(I − B_kᵀB_k)Sᵀ, and classes are uncorrelated.
+
+    S = `root` is the prior's. B_k = `explained[k]` has a row for each label that told on class k.
+    """
+
+    mean: np.ndarray
+    root: np.ndarray
+    explained: tuple[np.ndarray, ...]
+
+    @property
+    def variance(self) -> np.ndarray:
+        lost = [squared_norms(self.root @ each.T) for each in self.explained]
+        return squared_norms(self.root) - np.array(lost)
+
+    def scores(self, X: np.ndarray) -> Cavity:
+        variance = np.empty((len(X), len(self.mean)))
+        for block in row_blocks(len(X), 256):
+            whitened = times_root(X[block], self.root)
+            lost = np.column_stack([squared_norms(whitened @ each.T) for each in self.explained])
+            variance[block] = squared_norms(whitened)[:, None] - lost
+        return Cavity(X @ self.mean.T, np.maximum(variance, 0))
+
+    def marginal(self, k: int) -> Gaussian:
+        left = add_diagonal(-self.explained[k].T @ self.explained[k], 1 + 1e-12)
+        return Gaussian(self.mean[k], self.root @ np.linalg.cholesky(left))
+
+    def draws(self, rng: np.random.Generator, count: int) -> np.ndarray:
+        roots = (self.marginal(k).root for k in range(len(self.mean)))
+        return self.mean + np.stack([rng.normal(size=(count, len(s))) @ s.T for s in roots], 1)
+
+    def condition(
+        self,
+        X: np.ndarray,
+        labels: Labels,
+        start: Sites | None = None,
+        tolerance: float = TOLERANCE,
+    ) -> tuple["ByClass", Info]:
+        A, spaces = times_root(X, self.root), list[Space]()
+        if not any(map(len, self.explained)):
+            spaces = [space_of(X, self.root)]
+        elif len(X) <= len(self.root):
+            gram = A @ A.T
+            spaces = [AmongRows(gram - (B := A @ each.T) @ B.T) for each in self.explained]
+        else:
+            spaces = [AmongColumns(X, self.marginal(k).root) for k in range(len(self.mean))]
+        solver = ClassByClass(spaces, labels.margin)
+        info = _propagate(self, solver, X, labels, start, tolerance)
+        assert info.solution.coefficients is not None
+        pulls = info.solution.coefficients.T @ A
+        shifts = [h - (B @ h) @ B for h, B in zip(pulls, self.explained, strict=True)]
+        taus = info.solution.tau.T
+        explained = (_explained(B, A, tau) for B, tau in zip(self.explained, taus, strict=True))
+        return ByClass(self.mean + np.array(shifts) @ self.root.T, self.root, (*explained,)), info
+
+    def widened(self, sds: np.ndarray) -> "ByClass":
+        explained = tuple(_with_zeros(each, len(sds)) for each in self.explained)
+        return ByClass(_with_zeros(self.mean, len(sds)), widened_root(self.root, sds), explained)
+
+
+@dataclass(frozen=True, eq=False)
+class Diagonal:
+    """The joint mean, and a variance for each weight. It serves wide sparse rows."""
+
+    mean: np.ndarray
+    variance: np.ndarray
+
+    def scores(self, X: sparse.csr_array) -> Cavity:
+        return Cavity(X @ self.mean.T, X.power(2) @ self.variance.T)
+
+    def marginal(self, k: int) -> Gaussian:
+        raise ValueError("A model of wide sparse rows holds no covariance matrix. See summary().")
+
+    def draws(self, rng: np.random.Generator, count: int) -> np.ndarray:
+        return rng.normal(self.mean, np.sqrt(self.variance), (count, *self.mean.shape))
+
+    def condition(
+        self,
+        X: sparse.csr_array,
+        labels: Labels,
+        start: Sites | None = None,
+        tolerance: float = TOLERANCE,
+    ) -> tuple["Diagonal", Info]:
+        shared = np.all(self.variance == self.variance[0])
+        spaces = [Unconnected(X, each) for each in self.variance[: 1 if shared else None]]
+        solver = ClassByClass(spaces, labels.margin)
+        info = _propagate(self, solver, X, labels, start, tolerance)
+        mean = self.mean + self.variance * (X.T @ info.solution.coefficients).T
+        return Diagonal(mean, np.array(info.solution.roots) ** 2), info
+
+    def widened(self, sds: np.ndarray) -> "Diagonal":
+        variance = np.insert(self.variance, [-1] * len(sds), sds**2, axis=1)
+        return Diagonal(_with_zeros(self.mean, len(sds)), variance)
+
+
+def widened_root(root: np.ndarray, sds: np.ndarray, n_scores: int = 1) -> np.ndarray:
+    """The root with independent coordinates added before each score's last."""
+    rank = len(root) // n_scores
+    diagonal = np.tile(np.r_[np.zeros(rank - 1), sds, 0], n_scores)
+    larger, old = np.diag(diagonal), np.flatnonzero(diagonal == 0)
+    larger[np.ix_(old, old)] = root
+    return larger
+
+
+def _propagate(
+    prior: Belief,
+    solver: Solver,
+    X: np.ndarray,
+    labels: Labels,
+    start: Sites | None,
+    tolerance: float,
+) -> Info:
+    guess = start or first_cavities(prior.scores(X), labels, X.shape[1])
+    return propagate(solver, X @ prior.mean.T, labels, guess, tolerance)
+
+
+def _with_zeros(rows: np.ndarray, count: int) -> np.ndarray:
+    return np.hstack([rows[:, :-1], np.zeros((len(rows), count)), rows[:, -1:]])
+
+
+def _explained(B: np.ndarray, A: np.ndarray, tau: np.ndarray) -> np.ndarray:
+    """B with the Kalman downdate for whitened rows A that gain precisions τ."""
+    if np.count_nonzero(tau) > A.shape[1]:
+        values, vectors = np.linalg.eigh(weighted_gram(A, tau))
+        rows = (vectors * np.sqrt(values.clip(0))).T
+    else:
+        rows = A[tau > 0] * np.sqrt(tau[tau > 0, None])
+    reach = rows - (rows @ B.T) @ B
+    B = np.vstack([B, inverse_root(add_diagonal(reach @ rows.T, 1.0)).T @ reach])
+    return np.linalg.qr(B, mode="r") if len(B) > 2 * B.shape[1] else B

@@ -1,0 +1,116 @@
+"""The margin's prior as a likelihood for one score: P(y | f) = P(γ ≤ yf).
+
+EP needs Z(m, v), its average over f ~ N(m, v), and the first two derivatives of log Z in m.
+Arrays of scores have one column here, and codes are 0 and 1 for y = −1 and +1.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import erfcx, ndtr
+
+# The logistic distribution is a scale mixture of normals. These four, fitted to its CDF by least
+# squares, are within 1e-5 of it.
+SHARES = np.array([0.10975669, 0.46052614, 0.36983903, 0.05987814])
+VARIANCES = np.array([0.98126188, 1.43720084, 2.11180644, 3.1203096]) ** 2
+
+
+class Cavity(NamedTuple):
+    """Each row's scores, given every label but its own: means (n, S), and `spread`.
+
+    That is variances (n, S), or covariance matrices (n, S, S).
+    """
+
+    mean: np.ndarray
+    spread: np.ndarray
+
+
+class Match(NamedTuple):
+    """log Z, and the Gaussian site that matches moments: its curvature, and slope at `anchor`."""
+
+    log_z: np.ndarray
+    curvature: np.ndarray
+    slope: np.ndarray
+    anchor: np.ndarray
+
+
+@dataclass(frozen=True)
+class Margin(ABC):
+    """A likelihood of sharpness C."""
+
+    C: float = 1.0
+
+    @abstractmethod
+    def match(self, cavity: Cavity, codes: np.ndarray) -> Match: ...
+
+    def bend(self, curvature: np.ndarray, scores: np.ndarray) -> np.ndarray:
+        """Λ_i f_i for each row, where Λ_i is the precision of a site with this curvature."""
+        return curvature * scores
+
+    def diagonal(self, curvature: np.ndarray) -> np.ndarray:
+        """The diagonal of each Λ_i."""
+        return curvature
+
+    def separate(self, curvature: np.ndarray) -> np.ndarray:
+        """Precisions for each score on its own that pin the scores' contrasts as Λ_i does."""
+        return curvature
+
+
+class TwoClassMargin(Margin):
+    @abstractmethod
+    def averaged(self, m: np.ndarray, v: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """log Z, (log Z)′ and −(log Z)″, for the margin yf ~ N(m, v)."""
+
+    def match(self, cavity: Cavity, codes: np.ndarray) -> Match:
+        y, v = 2.0 * codes - 1, cavity.spread[:, 0]
+        log_z, slope, bend = self.averaged(y * cavity.mean[:, 0], v)
+        shrink = np.maximum(1 - v * bend, 1e-12)
+        tau = np.maximum(bend / shrink, 1e-100)
+        return Match(log_z, tau[:, None], (y * slope / shrink)[:, None], cavity.mean)
+
+
+class Logistic(TwoClassMargin):
+    """γ ~ Logistic(0, 1/C), so P(y | f) = σ(Cyf), which is normalised over y."""
+
+    def averaged(self, m: np.ndarray, v: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        flipped, offset, sd, z = self._terms(m, v)
+        total = SHARES @ ndtr(z)
+        density = np.exp(-z * z / 2) / (sd * np.sqrt(2 * np.pi))
+        slope = SHARES @ density / total
+        bend = SHARES @ (density * z / sd) / total + slope**2
+        slope = np.where(flipped, 1 - slope, slope)
+        return offset + np.log(total), self.C * slope, self.C**2 * np.maximum(bend, 0)
+
+    def probabilities(self, scores: Cavity) -> np.ndarray:
+        """Both classes' probabilities, averaged over the score."""
+        m = scores.mean[:, 0]
+        _, offset, _, z = self._terms(-np.abs(m), scores.spread[:, 0])
+        rarer = np.exp(offset) * (SHARES @ ndtr(z))
+        return np.where((m > 0)[:, None] == [False, True], 1 - rarer[:, None], rarer[:, None])
+
+    def _terms(self, m: np.ndarray, v: np.ndarray) -> tuple[np.ndarray, ...]:
+        """Z is exp(offset) Σ share · Φ(z). Far left, Z(m, v) = exp(m + v/2) Z(−m − v, v)."""
+        m, v = self.C * m, self.C**2 * v
+        offset = np.minimum(m + v / 2, 0)
+        sd = np.sqrt(VARIANCES[:, None] + v)
+        return offset < 0, offset, sd, np.maximum((m - 2 * offset) / sd, -35)
+
+
+class Hinge(TwoClassMargin):
+    """1 − γ ~ Exp(C), so the factor is exp(−C max(0, 1 − yf)). It is not normalised over y."""
+
+    def averaged(self, m: np.ndarray, v: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        # Two normal tails meet at a margin of 1. With R = Φ/φ, their masses are φ(a) R(a) and
+        # φ(a) R(−a − C√v).
+        sd = np.sqrt(v + 1e-300)
+        a = (m - 1) / sd
+        met, violated = (
+            np.sqrt(np.pi / 2) * erfcx(-np.minimum(x, 30) / np.sqrt(2))
+            for x in (a, -a - self.C * sd)
+        )
+        total = met + violated
+        slope = self.C * violated / total
+        bend = np.maximum(self.C / (sd * total) - slope * (self.C * met / total), 0)
+        return np.full(len(m), np.nan), slope, bend  # no likelihood, so no evidence

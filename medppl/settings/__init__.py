@@ -1,0 +1,1 @@
+"""One criterion, the evidence of the logistic model, chooses every setting."""

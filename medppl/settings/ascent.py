@@ -1,0 +1,56 @@
+"""The most probable settings h, which are logs of scales, under independent normal hyperpriors."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+MAX_STEPS = 25
+
+
+class Slope(NamedTuple):
+    """The log evidence at h, its gradient, and a rough guess at its curvature in each setting."""
+
+    log_evidence: float
+    gradient: np.ndarray
+    curvature: np.ndarray
+
+
+def ascend(
+    evidence: Callable[[np.ndarray], Slope],
+    centre: np.ndarray,
+    sd: np.ndarray,
+    least_gain: float,
+    start: np.ndarray | None = None,
+) -> tuple[np.ndarray, float]:
+    """The mode of evidence(h) · N(h; centre, sd²) and its log height. A zero sd fixes a setting.
+
+    This is BFGS without a line search: each value costs an EP run, which the next one resumes, so
+    values are too rough and too dear for one. It stops when a step promises under `least_gain` nats.
+    """
+    z = np.zeros(len(sd)) if start is None else (start - centre) / np.where(sd > 0, sd, np.inf)
+    steps: list[tuple[np.ndarray, np.ndarray]] = []
+    before = None
+    for _ in range(MAX_STEPS):
+        found = evidence(h := centre + sd * z)
+        height, gradient = found.log_evidence - z @ z / 2, sd * found.gradient - z
+        if before and (pair := (z - before[0], before[1] - gradient))[0] @ pair[1] > 0:
+            steps.append(pair)
+        step = _newton_step(gradient, 1 + sd**2 * found.curvature, steps)
+        if step @ gradient / 2 < least_gain:
+            break
+        # No scale changes by more than a factor e at once, where EP could not resume.
+        before, z = (z, gradient), z + step / max(np.abs(sd * step).max(), 1)
+    return h, float(height)
+
+
+def _newton_step(
+    gradient: np.ndarray, curvature: np.ndarray, steps: list[tuple[np.ndarray, np.ndarray]]
+) -> np.ndarray:
+    """BFGS's inverse Hessian times the gradient, from pairs of steps and falls in the gradient."""
+    if not steps:
+        return gradient / curvature
+    step, fall = steps[-1]
+    along = step @ gradient / (step @ fall)
+    rest = _newton_step(gradient - along * fall, curvature, steps[:-1])
+    return rest + (along - fall @ rest / (step @ fall)) * step
