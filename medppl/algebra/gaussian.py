@@ -13,6 +13,7 @@ from medppl.algebra.linalg import (
     squared_norms,
     times_root,
 )
+from medppl.algebra.spaces import narrowed
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,7 +58,7 @@ class Gaussian:
 
 def add_precision(root: np.ndarray, extra: np.ndarray) -> np.ndarray:
     """The root of (G + P)⁻¹, given the root S of G⁻¹ and P = `extra`: S (I + SᵀPS)^(−1/2)."""
-    return _shrunk(root, times_root(times_root(extra, root).T, root))
+    return frozen(narrowed(root, extra)[0])
 
 
 def add_rows(root: np.ndarray, rows: np.ndarray) -> np.ndarray:

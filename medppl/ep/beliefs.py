@@ -10,7 +10,7 @@ from typing import Protocol, Self
 import numpy as np
 from scipy import sparse
 
-from medppl.algebra.gaussian import Gaussian, add_rows
+from medppl.algebra.gaussian import Gaussian, add_precision, add_rows
 from medppl.algebra.linalg import (
     add_diagonal,
     frozen,
@@ -58,13 +58,16 @@ class Belief(Protocol):
     def widened(self, sds: np.ndarray) -> Self:
         """With independent N(0, sd²) coordinates added just before the last, the intercept."""
 
+    def faded(self, prior: Self, share: float) -> Self:
+        """The prior times this belief's evidence to the power `share`, which is above 0."""
 
-def prior_belief(mean: np.ndarray, root: np.ndarray, n_scores: int) -> Belief:
+
+def prior_belief(mean: np.ndarray, root: np.ndarray, labels: Labels) -> Belief:
     """Each score's weights N(mean, SSᵀ), independently. A vector S = `root` stays diagonal."""
-    means = np.tile(mean, (n_scores, 1))
+    means = np.tile(mean, (n_scores := labels.n_scores, 1))
     if root.ndim == 1:
         return Diagonal(means, np.tile(root**2, (n_scores, 1)))
-    if n_scores == 1 or means.size <= JOINT_WEIGHTS:
+    if n_scores == 1 or (means.size <= JOINT_WEIGHTS and labels.margin.is_likelihood):
         return Joint(means, np.kron(np.eye(n_scores), root) if n_scores > 1 else root)
     return ByClass(means, root, (np.zeros((0, len(root))),) * n_scores)
 
@@ -83,6 +86,10 @@ class Joint:
     @cached_property
     def covariance(self) -> np.ndarray:
         return self.root @ self.root.T
+
+    @cached_property
+    def precision(self) -> np.ndarray:
+        return Gaussian(self.mean, self.root).precision
 
     @property
     def variance(self) -> np.ndarray:
@@ -122,6 +129,12 @@ class Joint:
     def widened(self, sds: np.ndarray) -> "Joint":
         mean = _with_zeros(self.mean, len(sds))
         return Joint(mean, widened_root(self.root, sds, len(mean)))
+
+    def faded(self, prior: "Joint", share: float) -> "Joint":
+        regained = (1 - share) * prior.precision
+        root = add_precision(self.root / np.sqrt(share), regained)
+        shift = root @ ((regained @ (prior.mean - self.mean).ravel()) @ root)
+        return Joint(self.mean + shift.reshape(self.mean.shape), root)
 
 
 @dataclass(frozen=True, eq=False)
@@ -184,6 +197,14 @@ class ByClass:
         explained = tuple(_with_zeros(each, len(sds)) for each in self.explained)
         return ByClass(_with_zeros(self.mean, len(sds)), widened_root(self.root, sds), explained)
 
+    def faded(self, prior: "ByClass", share: float) -> "ByClass":
+        shifts, explained = np.linalg.solve(self.root, (self.mean - prior.mean).T).T, []
+        for shift, B in zip(shifts, self.explained, strict=True):
+            C = inverse_root(add_diagonal((share - 1) * B @ B.T, 1.0)).T @ B
+            shift[:] = share * (shift + (1 - share) * (C @ shift) @ C)
+            explained.append(np.sqrt(share) * C)
+        return ByClass(prior.mean + shifts @ self.root.T, self.root, tuple(explained))
+
 
 @dataclass(frozen=True, eq=False)
 class Diagonal:
@@ -218,6 +239,11 @@ class Diagonal:
     def widened(self, sds: np.ndarray) -> "Diagonal":
         variance = np.insert(self.variance, [-1] * len(sds), sds**2, axis=1)
         return Diagonal(_with_zeros(self.mean, len(sds)), variance)
+
+    def faded(self, prior: "Diagonal", share: float) -> "Diagonal":
+        kept, regained = share / self.variance, (1 - share) / prior.variance
+        variance = 1 / (kept + regained)
+        return Diagonal(variance * (kept * self.mean + regained * prior.mean), variance)
 
 
 def widened_root(root: np.ndarray, sds: np.ndarray, n_scores: int = 1) -> np.ndarray:

@@ -1,15 +1,15 @@
 """The margin's prior as a likelihood for one score: P(y | f) = P(γ ≤ yf).
 
 EP needs Z(m, v), its average over f ~ N(m, v), and the first two derivatives of log Z in m.
-Arrays of scores have one column here, and codes are 0 and 1 for y = −1 and +1.
+Two classes have one score, and y = +1 for code 1. More have a score each, against the rest.
 """
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
-from scipy.special import erfcx, ndtr
+from scipy.special import erfcx, expit, ndtr, ndtri
 
 # The logistic distribution is a scale mixture of normals. These four, fitted to its CDF by least
 # squares, are within 1e-5 of it.
@@ -41,6 +41,7 @@ class Margin(ABC):
     """A likelihood of sharpness C."""
 
     C: float = 1.0
+    is_likelihood: ClassVar[bool] = True
 
     @abstractmethod
     def match(self, cavity: Cavity, codes: np.ndarray) -> Match: ...
@@ -64,11 +65,12 @@ class TwoClassMargin(Margin):
         """log Z, (log Z)′ and −(log Z)″, for the margin yf ~ N(m, v)."""
 
     def match(self, cavity: Cavity, codes: np.ndarray) -> Match:
-        y, v = 2.0 * codes - 1, cavity.spread[:, 0]
-        log_z, slope, bend = self.averaged(y * cavity.mean[:, 0], v)
+        (m, v), size = cavity, cavity.mean.shape[1]
+        y = np.where(codes[:, None] == (np.arange(size) if size > 1 else 1), 1.0, -1.0)
+        found = self.averaged((y * m).ravel(), v.ravel())
+        log_z, slope, bend = (each.reshape(m.shape) for each in found)
         shrink = np.maximum(1 - v * bend, 1e-12)
-        tau = np.maximum(bend / shrink, 1e-100)
-        return Match(log_z, tau[:, None], (y * slope / shrink)[:, None], cavity.mean)
+        return Match(log_z.sum(axis=1), np.maximum(bend / shrink, 1e-100), y * slope / shrink, m)
 
 
 class Logistic(TwoClassMargin):
@@ -90,6 +92,11 @@ class Logistic(TwoClassMargin):
         rarer = np.exp(offset) * (SHARES @ ndtr(z))
         return np.where((m > 0)[:, None] == [False, True], 1 - rarer[:, None], rarer[:, None])
 
+    def quantiles(self, scores: Cavity, levels: list[float]) -> np.ndarray:
+        """Quantiles of each class's probability, with axes (level, row, class)."""
+        reach = ndtri(levels)[:, None, None] * np.sqrt(scores.spread)
+        return expit(self.C * (scores.mean * [-1, 1] + reach))
+
     def _terms(self, m: np.ndarray, v: np.ndarray) -> tuple[np.ndarray, ...]:
         """Z is exp(offset) Σ share · Φ(z). Far left, Z(m, v) = exp(m + v/2) Z(−m − v, v)."""
         m, v = self.C * m, self.C**2 * v
@@ -100,6 +107,8 @@ class Logistic(TwoClassMargin):
 
 class Hinge(TwoClassMargin):
     """1 − γ ~ Exp(C), so the factor is exp(−C max(0, 1 − yf)). It is not normalised over y."""
+
+    is_likelihood = False
 
     def averaged(self, m: np.ndarray, v: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         # Two normal tails meet at a margin of 1. With R = Φ/φ, their masses are φ(a) R(a) and

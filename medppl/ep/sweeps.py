@@ -24,6 +24,7 @@ class Labels:
     margin: Margin
     codes: np.ndarray
     weights: np.ndarray
+    n_scores: int
     tilt: np.ndarray | float = 0.0
 
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 MAX_STEPS = 25
+ROUGH = 0.1  # EP's tolerance at each step
 
 
 class Slope(NamedTuple):

@@ -1,0 +1,94 @@
+"""One map from rows to the features φ(x) that the weights act on."""
+
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+from scipy import sparse
+
+from medppl.algebra.linalg import row_blocks
+from medppl.features.basis import Basis
+from medppl.features.encoding import Encoding
+from medppl.features.kernels import Rows, dense
+
+
+@dataclass(frozen=True, eq=False)
+class FeatureMap:
+    """φ(x): the encoded columns or a kernel's basis over them, and last a 1 for the intercept.
+
+    With a basis, the coordinates in `explicit` come before it, with weights of their own.
+    `unseen_sd` is, for each block of the encoding, the prior sd of a level or gap not met before.
+    """
+
+    encoding: Encoding
+    unseen_sd: np.ndarray
+    basis: Basis | None = None
+    explicit: np.ndarray = field(default_factory=lambda: np.zeros(0, dtype=int))
+
+    @property
+    def rank(self) -> int:
+        """The number of features, apart from the 1."""
+        return len(self.explicit) + self.basis.rank if self.basis else len(self.encoding)
+
+    @property
+    def is_sparse(self) -> bool:
+        return self.encoding.is_sparse and not self.basis
+
+    def __call__(self, X: Rows) -> Rows:
+        return self.of_encoded(self.encoding(X))
+
+    def of_encoded(self, columns: Rows) -> Rows:
+        """φ of rows that have been through `encoding`."""
+        ones = np.ones((columns.shape[0], 1))
+        if self.basis:
+            return np.hstack([self._explicit(columns), self.basis.features(columns), ones])
+        if sparse.issparse(columns):
+            return sparse.hstack([columns, sparse.csr_array(ones)], format="csr")
+        return np.concatenate([columns, ones], axis=1)
+
+    def times(self, X: Rows, weights: np.ndarray) -> np.ndarray:
+        """φ(X) Wᵀ, without forming φ."""
+        slopes, count = weights[:, :-1].T, len(self.explicit)
+        if self.basis:
+            on_landmarks = self.basis.whitener @ slopes[count:]
+
+        def product(columns: Rows) -> np.ndarray:
+            if not self.basis:
+                return columns @ slopes
+            gram = self.basis.kernel(columns, self.basis.landmarks)
+            return self._explicit(columns) @ slopes[:count] + gram @ on_landmarks
+
+        parts = [product(self.encoding(X[block])) for block in self.blocks(X)]
+        return np.concatenate(parts) + weights[:, -1]
+
+    def outside_basis(self, columns: Rows, features: Rows) -> np.ndarray:
+        """k(x, x) − |φ(x)|² of encoded rows: the kernel's variance that no weight stands for."""
+        if not self.basis:
+            return np.zeros(columns.shape[0])
+        return self.basis.missed(columns, features[:, len(self.explicit) : -1])
+
+    def unseen_variance(self, X: Rows) -> np.ndarray | float:
+        """The prior variance of the effects of each row's new levels and first gaps."""
+        if (unseen := self.encoding.unseen(X)) is None:
+            return 0.0
+        sd = np.zeros(X.shape[1])
+        sd[self.encoding.source] = self.unseen_sd[self.encoding.block]
+        return unseen @ sd**2
+
+    def grown(self, columns: Rows, max_rank: int) -> "FeatureMap":
+        """With encoded rows added to the basis, as far as there is room."""
+        if not self.basis:
+            return self
+        # Pivoting among all rows would favour outliers, so the first that fit go first.
+        basis, room = self.basis, max(max_rank - self.basis.rank, 0)
+        for rows in (columns[:room], columns[room : room + max(max_rank, 500)]):
+            basis = basis.grown(rows, max_rank - basis.rank)
+        return replace(self, basis=basis)
+
+    def blocks(self, X: Rows) -> list[slice]:
+        """Slices of the rows whose features are small enough to hold at once."""
+        return list(row_blocks(X.shape[0], 1 if self.is_sparse else 8 * self.rank))
+
+    def _explicit(self, columns: Rows) -> np.ndarray:
+        if len(self.explicit) == 0:
+            return np.zeros((columns.shape[0], 0))
+        return dense(columns[:, self.explicit])

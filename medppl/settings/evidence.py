@@ -1,0 +1,48 @@
+"""The evidence of a sample's labels as a function of their scores' prior covariance K."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from medppl.algebra.spaces import AmongRows
+from medppl.ep.margins import Cavity
+from medppl.ep.solvers import ClassByClass, OneScore
+from medppl.ep.sweeps import Sites, propagate
+from medppl.settings.ascent import ROUGH
+from medppl.settings.sample import Sample
+
+
+class Found(NamedTuple):
+    """`sensitivity` is Q, with d(log evidence) = ½ tr(Q dK). `freedom` counts the effective weights."""
+
+    log_evidence: float
+    sensitivity: np.ndarray
+    freedom: float
+
+
+@dataclass
+class Evidence:
+    """A function of K that resumes EP from its last call's `sites`."""
+
+    sample: Sample
+    prior_mean: np.ndarray
+    sites: Sites | None = None
+
+    def __call__(self, gram: np.ndarray) -> Found:
+        labels, space, size = self.sample.labels, AmongRows(gram), self.sample.n_scores
+        mean = np.tile(self.prior_mean[:, None], size)
+        solver = OneScore(space) if size == 1 else ClassByClass([space], labels.margin)
+        start = self.sites or Cavity(mean, np.ones_like(mean))
+        info = propagate(solver, mean, labels, start, ROUGH)
+        self.sites, solution = info.sites, info.solution
+
+        # Q = Σ over classes of ααᵀ − (K + diag 1/τ)⁻¹, with α = K⁻¹ · mean.
+        alpha = info.pull - solution.tau * solution.mean if size == 1 else solution.coefficients
+        assert alpha is not None
+        sensitivity = alpha @ alpha.T
+        for tau, root in zip(solution.tau.T, solution.roots, strict=True):
+            used = np.ix_(*[np.flatnonzero(tau)] * 2) if len(root) < len(tau) else ...
+            sensitivity[used] -= root.T @ root / solution.overcount
+        freedom = float(np.vdot(solution.tau, solution.variance)) / solution.overcount
+        return Found(info.log_evidence, sensitivity, freedom)

@@ -1,0 +1,197 @@
+"""The features and the prior of their weights, with every setting that is "auto" chosen."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from medppl import checks
+from medppl.algebra.gaussian import Gaussian, add_precision
+from medppl.ep.beliefs import Belief, prior_belief, widened_root
+from medppl.ep.sweeps import Labels, Sites
+from medppl.features.basis import Basis
+from medppl.features.encoding import Encoding
+from medppl.features.graph import knn_laplacian
+from medppl.features.kernels import Rows, dense, stack
+from medppl.features.map import FeatureMap
+from medppl.settings.given import Given, given_priors
+from medppl.settings.kernel import choose_kernel
+from medppl.settings.options import Options
+from medppl.settings.sample import Sample, spread_out
+from medppl.settings.scales import choose_scales
+from medppl.settings.smoothing import GRAPH_ROWS, Smoothing, choose_smoothing, roughness
+from medppl.tables.schema import Schema
+
+import os
+INTERCEPT_SD = 5.0  # in log odds, which allows for an outcome as rare as 1 in 20,000
+JUDGED_ROWS = int(os.environ.get("JR", 500))  # settings cost the cube of this
+SMOOTHED_RANK = int(os.environ.get("SR", 600))  # unlabelled rows join the basis up to this rank
+MAX_FEATURE_ENTRIES = 2**27
+
+
+class Graph(NamedTuple):
+    """The factor exp(−β fᵀLf) on the centred scores f of these encoded rows.
+
+    It acts on the first `rank` weights, those that there were when it was chosen.
+    """
+
+    name: str
+    columns: Rows
+    laplacian: sparse.csr_array
+    beta: float
+    rank: int
+
+
+@dataclass(frozen=True, eq=False)
+class Prior:
+    """Each score's weights are independent N(mean, sd²), times the graph's factor if there is one.
+
+    `joint` is then that product. `amplitude` is the sd of the weights of a basis.
+    """
+
+    mean: np.ndarray
+    sd: np.ndarray
+    amplitude: float = 1.0
+    graph: Graph | None = None
+    joint: Gaussian | None = None
+
+    def belief(self, features: FeatureMap, labels: Labels) -> Belief:
+        if self.joint:
+            return prior_belief(self.joint.mean, self.joint.root, labels)
+        return prior_belief(self.mean, self.sd if features.is_sparse else np.diag(self.sd), labels)
+
+    def scaled(self, factor: float, intercept_sd: float) -> "Prior":
+        """The prior of `factor` times the score, before smoothing."""
+        graph = self.graph and self.graph._replace(beta=self.graph.beta / factor**2)
+        sd = np.append(factor * self.sd[:-1], intercept_sd)
+        return Prior(factor * self.mean, sd, factor * self.amplitude, graph)
+
+    def smoothed(self, features: FeatureMap) -> "Prior":
+        """With `joint` worked out: precision = prior + 2β · roughness."""
+        if not self.graph:
+            return self
+        penalty = 2 * self.graph.beta * roughness(self.graph_features(features), self.graph.laplacian)
+        narrow = Gaussian(self.mean, add_precision(np.diag(self.sd), penalty))
+        return replace(self, joint=narrow.shifted(-penalty @ self.mean))
+
+    def graph_features(self, features: FeatureMap) -> np.ndarray:
+        """The centred features of the graph's rows, with zeros for weights that it leaves alone."""
+        assert self.graph
+        found = features.of_encoded(self.graph.columns)
+        found[:, self.graph.rank :] = 0
+        return found - found.mean(axis=0)
+
+    def detail(self, variance: np.ndarray) -> np.ndarray:
+        """The prior variance of a part of the score that one row has alone, given the kernel's.
+
+        Such a bump has a roughness of its square times L's diagonal.
+        """
+        bend = 2 * self.graph.beta * self.graph.laplacian.diagonal().mean() if self.graph else 0
+        return self.amplitude**2 * variance / (1 + bend * self.amplitude**2 * variance)
+
+    def widened(self, sds: np.ndarray) -> "Prior":
+        """With independent N(0, sd²) weights added before the intercept."""
+        places = [-1] * len(sds)
+        joint = self.joint and Gaussian(
+            np.insert(self.joint.mean, places, 0), widened_root(self.joint.root, sds)
+        )
+        mean, sd = np.insert(self.mean, places, 0), np.insert(self.sd, places, sds)
+        return replace(self, mean=mean, sd=sd, joint=joint)
+
+
+class Choice(NamedTuple):
+    """The features, the prior before smoothing, and EP's sites on the sample if there are any."""
+
+    features: FeatureMap
+    prior: Prior
+    sites: Sites | None
+
+
+def choose_prior(
+    schema: Schema,
+    encoding: Encoding,
+    sample: Sample,
+    unlabelled: Rows,
+    n_rows: int,
+    options: Options,
+    *,
+    allow_sparse: bool,
+) -> Choice:
+    """The settings of the highest evidence under the logistic likelihood.
+
+    `unlabelled` are encoded rows in random order, which with the sample stand for `n_rows` in all.
+    """
+    given = given_priors(options.priors, schema, encoding)
+    if np.isnan(given.sd[-1]):
+        given.sd[-1] = options.intercept_sd or INTERCEPT_SD
+    labelled = sample.columns[spread_out(len(sample))[: 2 * GRAPH_ROWS]]
+    graph_columns = stack([labelled[: max(GRAPH_ROWS - unlabelled.shape[0], JUDGED_ROWS)], unlabelled])
+    graph_columns = graph_columns[:GRAPH_ROWS]
+    is_wide = len(encoding) > options.widest
+    may_smooth = bool(options.beta) or (
+        options.beta is None
+        and unlabelled.shape[0] > 0
+        and graph_columns.shape[0] > 2 * options.n_neighbors
+        and len(np.unique(sample.codes)) > 1
+        and not (is_wide and len(sample) > options.max_rank)  # a basis would lose more than that
+    )
+    stays_sparse = encoding.is_sparse and allow_sparse and not may_smooth
+    judged = sample
+    if options.kernel == "linear" and (stays_sparse or not is_wide):
+        choice = _linear(encoding, sample, given, options)
+    else:
+        judged = sample.judged(int(np.clip(len(sample) // 5, JUDGED_ROWS, 2 * JUDGED_ROWS)))
+        choice = _curved(encoding, judged, graph_columns[::-1][:JUDGED_ROWS], given, options)
+    features, prior, sites = choice
+    max_rank = min(options.max_rank, max(MAX_FEATURE_ENTRIES // max(len(sample), 1), 100))
+
+    if may_smooth:
+        if not features.basis:
+            judged = sample.judged(JUDGED_ROWS)
+        most = max_rank if options.beta else max(SMOOTHED_RANK, len(judged) + SMOOTHED_RANK // 4)
+        wider = features.grown(stack([judged.columns, unlabelled]), min(most, max_rank))
+        if options.beta:  # the sample's roughness stands for that of all rows
+            laplacian = knn_laplacian(graph_columns, options.n_neighbors)
+            found: Smoothing | None = Smoothing("L", laplacian * (n_rows / laplacian.shape[0]), options.beta)
+        else:
+            found = choose_smoothing(
+                judged,
+                wider.of_encoded(judged.columns),
+                graph_columns,
+                wider.of_encoded(graph_columns),
+                np.diag(prior.widened(np.ones(wider.rank - features.rank)).sd),
+                options.n_neighbors,
+                rescale=not (options.prior_sd or options.priors),
+                sites=sites if features.basis else None,
+            )
+        if found:
+            wider = wider.grown(labelled, max_rank)
+            prior = prior.widened(np.ones(wider.rank - features.rank)).scaled(found.gain, prior.sd[-1])
+            graph = Graph(found.graph, graph_columns, found.laplacian, found.beta, wider.rank)
+            return Choice(wider, replace(prior, graph=graph), None)
+    grown = features.grown(labelled, max_rank)
+    sites = sites if not features.basis or len(judged) == len(sample) else None
+    return Choice(grown, prior.widened(np.ones(grown.rank - features.rank)), sites)
+
+
+def _linear(encoding: Encoding, sample: Sample, given: Given, options: Options) -> Choice:
+    size = len(encoding) + 1
+    if not encoding.is_sparse:
+        checks.fits("The covariance with its workspace", (5, size, size), "Lower max_rank.")
+    rows = FeatureMap(encoding, np.zeros(0)).of_encoded(sample.columns)
+    scales, sites = choose_scales(rows, sample, encoding.block, given, options.prior_sd)
+    sd = np.where(np.isnan(given.sd), np.append(scales[encoding.block], 0), given.sd)
+    return Choice(FeatureMap(encoding, scales), Prior(given.mean, sd), sites)
+
+
+def _curved(
+    encoding: Encoding, judged: Sample, typical: Rows, given: Given, options: Options
+) -> Choice:
+    shape = (5, options.max_rank, options.max_rank)
+    checks.fits("The covariance with its workspace", shape, "Lower max_rank.")
+    kernel, scales, sites = choose_kernel(judged, typical, encoding, given, options)
+    own = np.flatnonzero(~np.isnan(given.sd))
+    basis = Basis(kernel, typical[:0], np.zeros((0, 0)))
+    features = FeatureMap(encoding, scales, basis, own[:-1])
+    return Choice(features, Prior(given.mean[own], given.sd[own]), sites)

@@ -1,0 +1,83 @@
+"""The labelled rows as settings are judged on them: twins merged, and many rows thinned."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from medppl.ep.margins import Logistic
+from medppl.ep.softmax import Softmax
+from medppl.ep.sweeps import Labels
+from medppl.features.kernels import Rows
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    """Distinct pairs of an encoded row and a class, with weights. Equal rows share a `group`."""
+
+    columns: Rows
+    codes: np.ndarray
+    weights: np.ndarray
+    group: np.ndarray
+    n_classes: int
+
+    @classmethod
+    def merged(
+        cls, columns: Rows, codes: np.ndarray, weights: np.ndarray, n_classes: int
+    ) -> tuple["Sample", np.ndarray]:
+        """The sample, and each given row's place in it.
+
+        Its order depends on neither the rows' order nor the columns' units, so no result does.
+        """
+        direction = np.random.default_rng(0).normal(size=columns.shape[1])
+        is_dense = isinstance(columns, np.ndarray)  # BLAS would round equal rows differently
+        position = np.einsum("ij,j->i", columns, direction) if is_dense else columns @ direction
+        group = np.unique(position, return_inverse=True)[1]
+        pairs, place = np.unique(group * n_classes + codes, return_inverse=True)
+        member = np.empty(len(pairs), dtype=int)
+        member[place] = np.arange(len(place))
+        totals = np.bincount(place, weights, len(pairs))
+        return cls(columns[member], codes[member], totals, group[member], n_classes), place
+
+    def __len__(self) -> int:
+        return len(self.codes)
+
+    @property
+    def n_scores(self) -> int:
+        return 1 if self.n_classes == 2 else self.n_classes
+
+    @property
+    def labels(self) -> Labels:
+        """The labels under the standard logistic likelihood."""
+        margin = Logistic() if self.n_classes == 2 else Softmax()
+        return Labels(margin, self.codes, self.weights, self.n_scores)
+
+    def judged(self, most: int) -> "Sample":
+        """At most about `most` rows, of which a rare class keeps all of its own.
+
+        Equal rows count once between them: a kernel would take each copy as proof of the others.
+        A changed class balance moves only the intercept, as in a case-control study.
+        """
+        weights = self.weights / np.maximum(np.bincount(self.group, self.weights)[self.group], 1)
+        counts = np.bincount(self.codes, minlength=self.n_classes)
+        for code, quota in enumerate(fair_shares(counts, most)):
+            members = np.flatnonzero(self.codes == code)
+            if quota < len(members):
+                step = weights[members].sum() / quota
+                hits = np.diff(np.floor(np.cumsum(weights[members]) / step + 0.5), prepend=0)
+                weights[members] = np.minimum(hits * step, 1)
+        kept = np.flatnonzero(weights)
+        parts = {name: getattr(self, name)[kept] for name in ("columns", "codes", "group")}
+        return replace(self, weights=weights[kept], **parts)
+
+
+def fair_shares(counts: np.ndarray, total: int) -> np.ndarray:
+    """The counts, capped at one level so that they add up to about `total`."""
+    ordered = np.sort(counts)
+    caps = (total - np.cumsum(ordered) + ordered) / np.arange(len(counts), 0, -1)
+    over = ordered > caps
+    return np.minimum(counts, max(int(caps[over][0]), 1)) if over.any() else counts
+
+
+def spread_out(count: int) -> np.ndarray:
+    """An order of 0, …, count − 1 in which every beginning is spread evenly over them all."""
+    return np.argsort(np.arange(count) * ((np.sqrt(5) - 1) / 2) % 1)

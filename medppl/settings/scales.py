@@ -1,0 +1,59 @@
+"""The prior scales of a linear model: one for the standardised columns, one for each pooled one."""
+
+import numpy as np
+from scipy import sparse
+
+from medppl.ep.beliefs import prior_belief
+from medppl.ep.sweeps import Sites
+from medppl.features.kernels import Rows
+from medppl.settings.ascent import ROUGH, Slope, ascend
+from medppl.settings.given import Given
+from medppl.settings.sample import Sample
+
+
+def hyperprior(features: Rows, block: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The centre and sd of each block's log scale.
+
+    A few weights say little of their scale, and must not shrink one another: alone, a column has
+    a prior sd near 2 in log odds. Among many, each can matter less, and they can tell their scale.
+    """
+    centre, sd = np.full(block.max() + 1, np.log(0.5)), np.ones(block.max() + 1)
+    count = max(np.count_nonzero(block == 0), 1)
+    if sparse.issparse(features):  # not standardised, so start from the rows' own length
+        length = np.sum(features.data**2) / max(features.shape[0], 1) - 1
+        centre[0], sd[0] = np.log(2) - np.log(length if length > 0 else 1) / 2, 2.0
+    else:
+        centre[0], sd[0] = np.log(2) - np.log(count) / 4, min(0.25 * np.sqrt(count), 1)
+    return centre, sd
+
+
+def choose_scales(
+    features: Rows, sample: Sample, block: np.ndarray, given: Given, shared: float | None
+) -> tuple[np.ndarray, Sites | None]:
+    """Each block's scale s, and EP's sites there. `shared`, if given, is block 0's.
+
+    The evidence's slope in log s is Σ (E[θ_j²] / s² − 1) over the block's weights.
+    """
+    centre, sd = hyperprior(features, block)
+    if shared:
+        centre[0], sd[0] = np.log(shared), 0
+    free = np.flatnonzero(np.isnan(given.sd))
+    sd[np.bincount(block[free], minlength=len(sd)) == 0] = 0
+    sites = None
+    if not (sd.any() and len(sample)):
+        return np.exp(centre), sites
+
+    def evidence(h: np.ndarray) -> Slope:
+        nonlocal sites
+        sds = given.sd.copy()
+        sds[free] = np.exp(h)[block[free]]
+        root = sds if sparse.issparse(features) else np.diag(sds)
+        prior = prior_belief(given.mean, root, sample.labels)
+        belief, info = prior.condition(features, sample.labels, sites, ROUGH)
+        sites = info.sites
+        size = np.sum(belief.mean**2, axis=0) / sds**2
+        learned = np.sum(1 - belief.variance / sds**2, axis=0) / info.solution.overcount
+        size, learned = (np.bincount(block[free], x[free], len(h)) for x in (size, learned))
+        return Slope(info.log_evidence, size - learned, learned.clip(0))
+
+    return np.exp(ascend(evidence, centre, sd, least_gain=0.01)[0]), sites
