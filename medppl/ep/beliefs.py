@@ -40,6 +40,9 @@ class Belief(Protocol):
     def scores(self, X: np.ndarray) -> Cavity:
         """The distribution of each row's scores Wx."""
 
+    def variance_of(self, H: np.ndarray) -> float:
+        """Var(Σ H_kj W_kj)."""
+
     def marginal(self, k: int) -> Gaussian:
         """The distribution of score k's weights."""
 
@@ -99,6 +102,9 @@ class Joint:
         if len(self.mean) > 1:
             return Cavity(X @ self.mean.T, score_covariances(X, self.covariance))
         return Cavity(X @ self.mean.T, squared_norms(times_root(X, self.root))[:, None])
+
+    def variance_of(self, H: np.ndarray) -> float:
+        return float(np.square(H.ravel() @ self.root).sum())
 
     def marginal(self, k: int) -> Gaussian:
         if len(self.mean) == 1:
@@ -161,6 +167,9 @@ class ByClass:
             variance[block] = squared_norms(whitened)[:, None] - lost
         return Cavity(X @ self.mean.T, np.maximum(variance, 0))
 
+    def variance_of(self, H: np.ndarray) -> float:
+        return float(self.scores(H).spread.trace())
+
     def marginal(self, k: int) -> Gaussian:
         left = add_diagonal(-self.explained[k].T @ self.explained[k], 1 + 1e-12)
         return Gaussian(self.mean[k], self.root @ np.linalg.cholesky(left))
@@ -215,6 +224,9 @@ class Diagonal:
 
     def scores(self, X: sparse.csr_array) -> Cavity:
         return Cavity(X @ self.mean.T, X.power(2) @ self.variance.T)
+
+    def variance_of(self, H: np.ndarray) -> float:
+        return float(np.vdot(H**2, self.variance))
 
     def marginal(self, k: int) -> Gaussian:
         raise ValueError("A model of wide sparse rows holds no covariance matrix. See summary().")

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from medppl.algebra.gaussian import Gaussian
 from medppl.algebra.linalg import (
     add_diagonal,
     frozen,
@@ -51,12 +50,6 @@ class Basis:
     def missed(self, X: Rows, features: np.ndarray) -> np.ndarray:
         """k(x, x) − |φ(x)|², the prior variance that the basis leaves out."""
         return np.maximum(self.kernel.diagonal(X) - squared_norms(features), 0)
-
-    def is_novel(self, X: Rows) -> np.ndarray:
-        """Whether the basis misses more of each row than 95% of landmarks miss of one another."""
-        own = 1 / (squared_norms(self.whitener) * self.kernel.diagonal(self.landmarks))
-        usual = np.clip(np.quantile(own, 0.95), IN_SPAN, 0.99)
-        return self.missed(X, self.features(X)) > usual * self.kernel.diagonal(X)
 
     def grown(self, X: Rows, room: int) -> "Basis":
         """The basis with up to `room` of the rows added, the worst represented first."""
@@ -118,36 +111,3 @@ def _pivoted_cholesky(
     if np.any(left < -0.01 * np.abs(scale).max()):
         raise ValueError("The kernel must be positive semidefinite, and on these rows it is not.")
     return np.array(pivots, dtype=int), np.tril(columns[: len(pivots), pivots].T)
-
-
-def rebase(
-    gaussians: list[Gaussian], old_rank: int, kept: np.ndarray | None, rank: int
-) -> list[Gaussian]:
-    """The Gaussians in a changed basis: marginal on Qᵀθ for Q = `kept`, then N(0, 1) up to `rank`.
-
-    Coordinates after the first `old_rank`, such as an intercept, stay at the end.
-    """
-    if kept is None and rank == old_rank:
-        return gaussians
-    start = old_rank if kept is None else kept.shape[1]
-
-    def mapped(values: np.ndarray) -> np.ndarray:
-        if kept is None:
-            return values
-        return np.concatenate([kept.T @ values[:old_rank], values[old_rank:]])
-
-    def new_root(root: np.ndarray) -> np.ndarray:
-        if kept is not None:
-            root = mapped(root)
-            root = np.linalg.cholesky(root @ root.T)
-        larger = np.eye(len(root) + rank - start)
-        old = np.r_[:start, rank : len(larger)]
-        larger[np.ix_(old, old)] = root
-        return larger
-
-    roots = {id(each.root): each.root for each in gaussians}
-    roots = {key: new_root(root) for key, root in roots.items()}
-    return [
-        Gaussian(np.insert(mapped(each.mean), start, np.zeros(rank - start)), roots[id(each.root)])
-        for each in gaussians
-    ]

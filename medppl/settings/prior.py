@@ -33,7 +33,8 @@ MAX_FEATURE_ENTRIES = 2**27
 class Graph(NamedTuple):
     """The factor exp(−β fᵀLf) on the centred scores f of these encoded rows.
 
-    It acts on the first `rank` weights, those that there were when it was chosen.
+    It acts on the first `rank` weights, those that there were when it was chosen. Their prior sds
+    were raised by `gain` to make up for it.
     """
 
     name: str
@@ -41,6 +42,7 @@ class Graph(NamedTuple):
     laplacian: sparse.csr_array
     beta: float
     rank: int
+    gain: float = 1.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,7 +117,6 @@ def choose_prior(
     unlabelled: Rows,
     n_rows: int,
     options: Options,
-    *,
     allow_sparse: bool,
 ) -> Choice:
     """The settings of the highest evidence under the logistic likelihood.
@@ -168,7 +169,7 @@ def choose_prior(
         if found:
             wider = wider.grown(labelled, max_rank)
             prior = prior.widened(np.ones(wider.rank - features.rank)).scaled(found.gain, prior.sd[-1])
-            graph = Graph(found.graph, graph_columns, found.laplacian, found.beta, wider.rank)
+            graph = Graph(found.graph, graph_columns, found.laplacian, found.beta, wider.rank, found.gain)
             return Choice(wider, replace(prior, graph=graph), None)
     grown = features.grown(labelled, max_rank)
     sites = sites if not features.basis or len(judged) == len(sample) else None

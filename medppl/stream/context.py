@@ -1,0 +1,89 @@
+"""What a stream has been given, as against what it has concluded."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from medppl.features.encoding import Encoding
+from medppl.features.kernels import stack
+from medppl.settings.options import Options
+from medppl.settings.prior import Choice, choose_prior
+from medppl.settings.sample import Sample
+from medppl.stream.memory import Memory
+from medppl.tables.labels import positions
+from medppl.tables.schema import Schema
+
+GROWTH = 1.5  # scales and settings are looked at again when the rows have grown by this factor
+
+
+class Context(NamedTuple):
+    """`declared` says that the user named the classes, so that no other may join."""
+
+    schema: Schema
+    classes: np.ndarray
+    declared: bool
+    options: Options
+    memory: Memory
+
+    @property
+    def n_scores(self) -> int:
+        return 1 if len(self.classes) == 2 else len(self.classes)
+
+    def class_weights(self) -> np.ndarray:
+        """A factor on each class's rows, as in scikit-learn."""
+        given, counts = self.options.class_weight, self.memory.counts
+        if isinstance(given, str):
+            return counts.sum() / np.where(counts > 0, np.count_nonzero(counts) * counts, 1)
+        factors = np.ones(len(counts))
+        if given:
+            places = positions(list(given), self.classes)
+            if -1 in places and (self.declared or len(given) - places.count(-1) < len(counts)):
+                raise ValueError(f"class_weight names {list(given)[places.index(-1)]!r}, not a class.")
+            factors[[p for p in places if p >= 0]] = [
+                weight for p, weight in zip(places, given.values(), strict=True) if p >= 0
+            ]
+        return factors
+
+    def encoding(self, weights: np.ndarray) -> Encoding:
+        """The encoding that suits the kept rows, the labelled of which have these weights."""
+        memory, options = self.memory, self.options
+        rows = memory.kept.rows
+        if count := len(memory.keys):
+            share = (memory.n_rows - memory.n_labels) / count
+            share *= len(weights) / memory.n_labels if memory.n_labels else 1
+            rows, weights = stack([rows, memory.unlabelled]), np.append(weights, [share] * count)
+        found = Encoding.fitted(self.schema, rows, weights, options.standardize, options.widest)
+        # The intercept's prior concerns the score where every column is zero.
+        return replace(found, centre=0 * found.centre) if "intercept" in options.priors else found
+
+    def chosen(self, encoding: Encoding, sample: Sample) -> Choice:
+        """The features and the prior for a logistic likelihood."""
+        return self._chosen(encoding, sample, self.options, allow_sparse=True)
+
+    def chosen_for_hinge(self, encoding: Encoding, sample: Sample, C: float) -> Choice:
+        """The same for a rule without a likelihood, which has no evidence of its own.
+
+        A linear model's weights have a prior sd of 1. A kernel's is the logistic model's, with the
+        same cost for a score: a hinge of rate C on f acts like the logistic on 2f, at C/2 a row.
+        """
+        options = self.options
+        if options.kernel == "linear" and len(encoding) <= options.widest:
+            options = replace(options, prior_sd=options.prior_sd or 1.0)
+        features, prior, _ = self._chosen(encoding, sample, replace(options, intercept_sd=None))
+        factor = 1.0 if options.prior_sd or options.priors else FUDGE / np.sqrt(2 * C)
+        prior = prior.scaled(factor, options.intercept_sd or min(1.0, 3 * factor))
+        if options.beta and prior.graph:
+            prior = replace(prior, graph=prior.graph._replace(beta=options.beta))
+        return Choice(replace(features, unseen_sd=factor * features.unseen_sd), prior, None)
+
+    def _chosen(
+        self, encoding: Encoding, sample: Sample, options: Options, allow_sparse: bool = False
+    ) -> Choice:
+        memory = self.memory
+        unlabelled = encoding(memory.unlabelled[np.argsort(memory.keys)])
+        return choose_prior(
+            self.schema, encoding, sample, unlabelled, memory.n_rows, options, allow_sparse
+        )
+import os
+FUDGE = float(os.environ.get("FUDGE", 1))

@@ -1,0 +1,90 @@
+"""Forgetting: old labels count for less. With "auto", several ways of it compete by their forecasts."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy.special import logsumexp
+
+from medppl.ep.beliefs import Belief
+from medppl.ep.sweeps import Labels
+from medppl.features.kernels import Rows
+from medppl.stream.memory import Kept, Memory
+
+SPANS = (np.inf, 4000.0, 1300.0, 450.0, 150.0, 50.0)  # labels over which a weight falls by e
+LABELS_BETWEEN_CHANGES = 5000  # the prior mean
+FORGOTTEN = 1e-4  # a weight below this share of what it was is taken as zero
+
+
+@dataclass(frozen=True, eq=False)
+class Learner:
+    """A posterior in which each batch takes `rate` of a label's weight, and each later label
+    1/`span`. One that `restarts` also drops all labels up to the count `since`, the last change.
+
+    `log_weight` is its posterior probability among its rivals, and `lost` the share of its
+    evidence that the last batch took.
+    """
+
+    belief: Belief
+    rate: float = 0.0
+    span: float = np.inf
+    restarts: bool = False
+    since: int = 0
+    log_weight: float = 0.0
+    lost: float = 0.0
+
+    def retention(self, kept: Kept, memory: Memory) -> np.ndarray:
+        """The share of its weight that each kept row still has."""
+        share = self._share(memory.n_batches - kept.batch, memory.n_labels - kept.clock)
+        return np.where((kept.clock > self.since) & (share > FORGOTTEN), share, 0.0)
+
+    def aged(self, n_labels: int) -> "Learner":
+        """With `lost` set for a batch of this many labels."""
+        lost = 1 - float(self._share(1, n_labels))
+        return self if lost == self.lost else replace(self, lost=lost)
+
+    def _share(self, n_batches: np.ndarray | int, n_labels: np.ndarray | int) -> np.ndarray:
+        return (1 - self.rate) ** n_batches * np.exp(-n_labels / self.span)
+
+
+def learners_for(forgetting: float | None, belief: Belief) -> tuple[Learner, ...]:
+    """One learner for a rate; or for "auto", one that never forgets and one for each span."""
+    if forgetting is not None:
+        return (Learner(belief, rate=forgetting),)
+    rivals = (Learner(belief, span=span, restarts=True) for span in SPANS)
+    return (Learner(belief, log_weight=np.log(len(SPANS))), *rivals)
+
+
+def leader(learners: Sequence[Learner]) -> Learner:
+    """The most probable learner."""
+    return max(learners, key=lambda each: each.log_weight)
+
+
+def learned(
+    learners: Sequence[Learner], prior: Belief, X: Rows, labels: Labels, clock: int
+) -> tuple[Learner, ...]:
+    """Each learner after a batch with the features X, which follows `clock` earlier labels."""
+    n, after = len(labels.codes), []
+    change = -np.expm1(-n / LABELS_BETWEEN_CHANGES) if len(learners) > 1 else 0.0
+    fresh, afresh = prior.condition(X, labels) if change else (prior, None)
+    for learner in (each.aged(n) for each in learners):
+        belief, lost = learner.belief, learner.lost
+        if lost:
+            belief = belief.faded(prior, 1 - lost) if 1 - lost > FORGOTTEN else prior
+        if n == 0 or not afresh:
+            after.append(replace(learner, belief=belief.condition(X, labels)[0] if n else belief))
+            continue
+        belief, info = belief.condition(X, labels)
+        stayed, changed = info.log_evidence, -np.inf
+        if learner.restarts:
+            stayed, changed = stayed + np.log1p(-change), afresh.log_evidence + np.log(change)
+        if changed > stayed:
+            learner, belief = replace(learner, since=clock, lost=1.0), fresh
+        log_weight = learner.log_weight + np.logaddexp(stayed, changed)
+        after.append(replace(learner, belief=belief, log_weight=log_weight))
+    if not change:
+        return tuple(after)
+    # The pace of drift can change too, so no learner is ever ruled out.
+    weights = np.array([each.log_weight for each in after])
+    weights = (1 - change) * np.exp(weights - logsumexp(weights)) + change / len(after)
+    return tuple(replace(e, log_weight=float(np.log(w))) for e, w in zip(after, weights, strict=True))

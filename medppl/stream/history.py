@@ -1,0 +1,57 @@
+"""The bounded record of a stream: one entry for each of the latest batches."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from medppl.ep.beliefs import Belief
+from medppl.features.encoding import MISSING
+from medppl.features.map import FeatureMap
+
+MAX_BATCHES = 500
+MAX_WEIGHTS = 50
+
+
+class Record(NamedTuple):
+    """`accuracy` and `log_score` are held out. `forgetting` is the share of the evidence let go.
+
+    `weights` has axes (mean or sd, score, column): a linear model's weights of its first columns,
+    in their own units, with NaN for a pooled column. It has no columns for a model with a basis.
+    """
+
+    batch: int
+    n_rows: int
+    n_labelled: int
+    rank: int
+    beta: float
+    forgetting: float
+    accuracy: float
+    log_score: float
+    weights: np.ndarray
+
+
+def held_out_scores(chances: np.ndarray, codes: np.ndarray) -> tuple[float, float]:
+    """The accuracy and mean log score of these forecasts."""
+    if (n := len(codes)) == 0:
+        return np.nan, np.nan
+    log_score = np.log(chances[np.arange(n), codes] + 1e-300).sum() / n
+    return np.count_nonzero(chances.argmax(axis=1) == codes) / n, float(log_score)
+
+
+def recorded_weights(features: FeatureMap, belief: Belief, width: int) -> np.ndarray:
+    """`Record.weights`, for a table of this many columns."""
+    found = np.full((2, len(belief.mean), 0 if features.basis else min(width, MAX_WEIGHTS)), np.nan)
+    if not features.basis:
+        encoding = features.encoding
+        count = np.searchsorted(encoding.source, MAX_WEIGHTS)
+        own = np.flatnonzero((encoding.block[:count] == 0) & (encoding.level[:count] != MISSING))
+        moments = np.array([belief.mean[:, own], np.sqrt(belief.variance[:, own])])
+        found[:, :, encoding.source[own]] = moments * encoding.weight[own]
+    return found
+
+
+def as_frame(history: tuple[Record, ...]) -> pd.DataFrame:
+    """All but the weights, indexed by the batch's number from 1."""
+    rows = [each[:-1] for each in history]
+    return pd.DataFrame(rows, columns=list(Record._fields[:-1])).set_index("batch")

@@ -1,0 +1,231 @@
+"""`MEDClassifier`'s rule: each batch is one MED update of the last posterior.
+
+It starts again from the kept rows only during the warm-up, or when its coordinates no longer suit
+the columns: a new level, a first gap, or a changed scale.
+"""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+from scipy import sparse
+
+from medppl.algebra.gaussian import Gaussian
+from medppl.ep.beliefs import Belief, ByClass
+from medppl.features.encoding import Encoding
+from medppl.features.graph import knn_laplacian
+from medppl.features.kernels import Rows, stack
+from medppl.features.map import FeatureMap
+from medppl.med.batch import Batch
+from medppl.med.posterior import MEDPosterior, update_each
+from medppl.settings.prior import JUDGED_ROWS, Graph
+from medppl.settings.sample import Sample, fair_shares, spread_out
+from medppl.settings.smoothing import GRAPH_ROWS, choose_smoothing
+from medppl.stream.calibration import Calibration
+from medppl.stream.context import GROWTH, Context
+from medppl.stream.landmarks import make_room
+from medppl.stream.memory import Arrivals, Kept
+from medppl.stream.state import State
+from medppl.tables.labels import signs
+
+KEPT_ROWS, KEPT_CELLS, LEAST_PER_CLASS = 2_000, 2**23, 20
+FIXED = ("kernel", "gamma", "degree", "prior_sd", "intercept_sd", "standardize")
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Sequential(State):
+    """One posterior for each score, all with one covariance.
+
+    `amplitude` is the prior sd of a new coordinate of the basis, and `reviewed` the number of rows
+    at the last look at the columns' scales. `is_settled` ends the warm-up.
+    """
+
+    calibration: Calibration
+    posteriors: tuple[MEDPosterior, ...]
+    amplitude: float
+    reviewed: int
+    is_settled: bool
+
+    @cached_property
+    def belief(self) -> Belief:  # type: ignore[override]
+        """θ's Gaussian, with b at its mean."""
+        root = np.zeros((self.features.rank + 1,) * 2)
+        root[:-1, :-1] = self.posteriors[0].gaussian.root
+        return ByClass(self._mean, root, (np.zeros((0, len(root))),) * len(self.posteriors))
+
+    @property
+    def beta(self) -> float:
+        return self.posteriors[0].beta
+
+    def detail(self, variance: np.ndarray) -> np.ndarray:
+        return self.amplitude**2 * variance
+
+    def mean_scores(self, X: Rows) -> np.ndarray:
+        return self.features.times(X, self._mean)
+
+    def held_out(self) -> np.ndarray:
+        return self.mean_scores(self.context.memory.kept.rows) - self.context.memory.kept.optimism
+
+    @cached_property
+    def _mean(self) -> np.ndarray:
+        return np.array([np.append(each.mean, each.intercept) for each in self.posteriors])
+
+    @classmethod
+    def _first(cls, context: Context) -> tuple[Self, np.ndarray]:
+        return cls._afresh(context, context.encoding(context.memory.kept.weights))
+
+    @classmethod
+    def _afresh(cls, context: Context, encoding: Encoding) -> tuple[Self, np.ndarray]:
+        """One update of the prior on all kept rows, and their held-out probabilities."""
+        memory, kept, options = context.memory, context.memory.kept, context.options
+        columns = encoding(kept.rows)
+        sample, place = Sample.merged(columns, kept.codes, kept.weights, len(context.classes))
+        features, prior, _ = context.chosen_for_hinge(encoding, sample, options.C)
+        theta = Gaussian(prior.mean[:-1], np.diag(prior.sd[:-1]))
+        priors = (MEDPosterior(theta, 0.0, prior.sd[-1]),) * context.n_scores
+        copies = _copies(sample)[place] if features.basis else 1.0
+        posteriors, held_out, optimism, _ = _update(
+            context, features, priors, columns, kept.codes, prior.graph, copies
+        )
+        # Settings that were chosen without labels, or on one class, must not last.
+        enough = memory.n_labels >= options.warmup_rows / 4 and np.count_nonzero(memory.counts) > 1
+        is_settled = not options.warmup_rows or (memory.n_rows >= options.warmup_rows and enough)
+        kept = kept._replace(optimism=optimism)
+        state = cls(
+            context=context._replace(memory=memory.keeping(_latest(kept, is_settled, options.warmup_rows))),
+            features=features,
+            calibration=Calibration.blank(context.n_scores).extended(held_out, kept.codes, kept.weights),
+            posteriors=posteriors,
+            amplitude=prior.amplitude / (prior.graph.gain if prior.graph else 1),
+            reviewed=memory.n_rows,
+            is_settled=bool(is_settled),
+        )
+        return state, state.chances(held_out)
+
+    def _next(self, context: Context, batch: Arrivals, labelled: Kept) -> Self:
+        memory, options, encoding = context.memory, context.options, self.features.encoding
+        if not self.is_settled:
+            return self._first(context)[0]
+        for name in FIXED:
+            if getattr(options, name) != getattr(self.context.options, name):
+                raise ValueError(
+                    f"{name} has changed, but MED cannot undo the updates that it made under the "
+                    "old value. Call fit to start afresh, or use BayesianSVC, which can."
+                )
+        is_due = memory.n_rows >= GROWTH * self.reviewed
+        if is_due or encoding.is_surprised(batch.rows):
+            suited = context.encoding(memory.kept.weights)
+            if not (renewed := encoding.renewed(suited)):
+                return self._afresh(context, suited)[0]
+            encoding = renewed
+
+        rng = np.random.default_rng([options.seed, memory.n_rows])
+        columns, features = encoding(labelled.rows), replace(self.features, encoding=encoding)
+        others = encoding(batch.rows[rng.permutation(np.flatnonzero(batch.codes < 0))[:GRAPH_ROWS]])
+        shuffled = columns[spread_out(len(labelled.codes))] if features.basis or options.beta != 0 else columns
+        joined = stack([shuffled[: max(GRAPH_ROWS - others.shape[0], JUDGED_ROWS)], others])[:GRAPH_ROWS]
+        # Smoothing shrinks the scores, and only labels of two classes can restore the margins.
+        may_choose = is_due and options.beta is None and len(np.unique(labelled.codes)) > 1
+        may_choose = may_choose and others.shape[0] and joined.shape[0] > 2 * options.n_neighbors
+        features, priors = make_room(
+            features,
+            self.posteriors,
+            shuffled,
+            others if options.beta or may_choose else others[:0],
+            self.amplitude,
+            options.max_rank,
+        )
+        graph = None
+        if options.beta:  # the sample's roughness stands for the whole batch's
+            laplacian = knn_laplacian(joined, options.n_neighbors) * (len(batch.codes) / joined.shape[0])
+            graph = Graph("L", joined, laplacian, options.beta, features.rank)
+        elif may_choose:
+            graph = _chosen_graph(context, features, priors[0], joined)
+        posteriors, held_out, optimism, constraints = _update(
+            context, features, priors, columns, labelled.codes, graph, 1.0
+        )
+
+        # Each constraint overwrites about one old coordinate, or half of one if it brought its own.
+        added = max(features.rank - self.features.rank, 0)
+        retention = np.clip(1 - (constraints - added / 2) / (features.rank + 1), 0, 1)
+        earlier = self.context.memory.kept
+        kept = memory.kept._replace(optimism=np.vstack([earlier.optimism * retention, optimism]))
+        state = replace(
+            self,
+            context=context._replace(memory=memory.keeping(_latest(kept, True, 0))),
+            features=features,
+            posteriors=posteriors,
+            reviewed=memory.n_rows if is_due else self.reviewed,
+        )
+        # MED can change its scale at will, so old forecasts are rescaled. A forecast is held out
+        # even from rows of the same subject, but says little if this batch holds most labels.
+        some = earlier.rows[:: 1 + len(earlier.codes) // 64]
+        old, new = (np.linalg.norm(each.mean_scores(some)) for each in (self, state))
+        growth = float(new / old) if old and new else 1.0
+        if 2 * len(labelled.codes) <= memory.n_labels:
+            held_out = growth * replace(self, features=replace(self.features, encoding=encoding)).mean_scores(labelled.rows)
+        calibration = self.calibration.rescaled(growth)
+        return replace(state, calibration=calibration.extended(held_out, labelled.codes, labelled.weights))
+
+
+def _update(
+    context: Context,
+    features: FeatureMap,
+    priors: tuple[MEDPosterior, ...],
+    columns: Rows,
+    codes: np.ndarray,
+    graph: Graph | None,
+    copies: np.ndarray | float,
+) -> tuple[tuple[MEDPosterior, ...], np.ndarray, np.ndarray, np.ndarray]:
+    """The posteriors; the rows' held-out scores and optimism; each score's effective constraints."""
+    n, options, laplacian = len(codes), context.options, None
+    if graph:
+        columns = stack([columns, graph.columns])
+        laplacian = sparse.block_diag([sparse.csr_array((n, n)), graph.laplacian], format="csr")
+    X = features.basis.features(columns) if features.basis else columns
+    batch = Batch(X, np.arange(len(X)) < n, laplacian, centred=True)
+    y, beta = signs(codes, len(context.classes)), graph.beta if graph else 0.0
+    posteriors = update_each(list(priors), batch, y, options.C, beta, margin=options.margin)
+    left_out, constraints = zip(*(each.leave_one_out(copies) for each in posteriors), strict=True)
+    fitted = np.column_stack([batch.X_labelled @ each.mean + each.intercept for each in posteriors])
+    held_out = np.column_stack(left_out)
+    return tuple(posteriors), held_out, fitted - held_out, np.array(constraints)
+
+
+def _chosen_graph(
+    context: Context, features: FeatureMap, prior: MEDPosterior, joined: Rows
+) -> Graph | None:
+    """A batch's smoothing, judged on the kept labels with all earlier smoothing in the prior."""
+    kept, options = context.memory.kept, context.options
+    columns = features.encoding(kept.rows)
+    judged = Sample.merged(columns, kept.codes, kept.weights, len(context.classes))[0].judged(JUDGED_ROWS)
+    to_log_odds = np.sqrt(2 * options.C) if features.basis else 1.0
+    root = np.pad(to_log_odds * prior.gaussian.root, (0, 1))
+    root[-1, -1] = 5.0
+    tested, graph_features = features.of_encoded(judged.columns), features.of_encoded(joined)
+    found = choose_smoothing(judged, tested, joined, graph_features, root, options.n_neighbors, rescale=False)
+    return found and Graph(found.graph, joined, found.laplacian, found.beta * to_log_odds**2, features.rank)
+
+
+def _copies(sample: Sample) -> np.ndarray:
+    """How many rows leave with each one when it is held out.
+
+    Equal rows are copies of one if their labels all agree, unless they are common enough to be a
+    pattern of discrete columns.
+    """
+    alone = np.bincount(sample.group)[sample.group] == 1
+    return np.where(alone & (sample.weights < sample.weights.sum() / 20), sample.weights, 1.0)
+
+
+def _latest(kept: Kept, is_settled: bool, warmup_rows: int) -> Kept:
+    """The latest rows of each class."""
+    most = KEPT_ROWS if sparse.issparse(kept.rows) else min(KEPT_ROWS, KEPT_CELLS // kept.rows.shape[1])
+    most = most if is_settled else max(most, 2 * warmup_rows)
+    if len(kept.codes) <= most:
+        return kept
+    stays = np.ones(len(kept.codes), dtype=bool)
+    for code, quota in enumerate(fair_shares(np.bincount(kept.codes), most)):
+        members = np.flatnonzero(kept.codes == code)
+        stays[members[: -max(quota, LEAST_PER_CLASS)]] = False
+    return kept.taken(np.flatnonzero(stays))

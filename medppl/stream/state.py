@@ -1,0 +1,175 @@
+"""Everything that a fitted classifier knows, in one immutable object, and one step of a stream."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
+
+import numpy as np
+from scipy.special import softmax
+
+from medppl.ep.beliefs import Belief
+from medppl.ep.margins import Cavity, Logistic
+from medppl.ep.softmax import Softmax
+from medppl.features.kernels import Rows
+from medppl.features.map import FeatureMap
+from medppl.stream import history
+from medppl.stream.calibration import Calibration, logits
+from medppl.stream.context import Context
+from medppl.stream.history import Record
+from medppl.stream.memory import Arrivals, Kept
+from medppl.tables.labels import as_list, positions
+from medppl.tables.schema import Schema
+
+
+class Reference(NamedTuple):
+    """Kept rows with the log odds that they have without their own labels, and the class balance.
+
+    The balance is the one that the log odds assume.
+    """
+
+    rows: Rows
+    codes: np.ndarray
+    weights: np.ndarray
+    log_odds: np.ndarray
+    balance: np.ndarray
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class State(ABC):
+    """A batch makes a new state, so a refused or interrupted one cannot leave half an update.
+
+    Each subclass is an update rule. Scores have one column for two classes, and one for each class
+    past that. `calibration` is None where the rule has a likelihood, which makes scores log odds.
+    """
+
+    context: Context
+    features: FeatureMap
+    calibration: Calibration | None
+    history: tuple[Record, ...] = ()
+
+    @classmethod
+    @abstractmethod
+    def _first(cls, context: Context) -> tuple[Self, np.ndarray]:
+        """The state for a first batch, and that batch's held-out probabilities."""
+
+    @abstractmethod
+    def _next(self, context: Context, batch: Arrivals, labelled: Kept) -> Self:
+        """The state after a later batch, which `context` already holds."""
+
+    @property
+    @abstractmethod
+    def belief(self) -> Belief:
+        """The Gaussian over the weights of `features`."""
+
+    @property
+    @abstractmethod
+    def beta(self) -> float:
+        """β in the last update."""
+
+    @property
+    def forgotten(self) -> float:
+        """The share of the earlier evidence that the last update let go on purpose."""
+        return 0.0
+
+    @abstractmethod
+    def detail(self, variance: np.ndarray) -> np.ndarray:
+        """The prior variance of the scores outside the basis, given the kernel's."""
+
+    @abstractmethod
+    def held_out(self) -> np.ndarray:
+        """The mean scores that the kept rows have without their own labels."""
+
+    @classmethod
+    def started(cls, context: Context, batch: Arrivals) -> Self:
+        """The state after a first batch."""
+        memory, labelled = context.memory.extended(batch, context.options.seed)
+        state, chances = cls._first(context._replace(memory=memory))
+        return state._recorded((), batch, labelled, chances)
+
+    def advanced(self, context: Context, batch: Arrivals) -> Self:
+        """The state after a later batch. `context` may have new levels, classes or options."""
+        memory, places = context.memory, None
+        if context.classes is not self.classes:
+            places = np.array(positions(as_list(self.classes), context.classes))
+            memory = memory.renumbered(places, len(context.classes))
+        memory, labelled = memory.extended(batch, context.options.seed)
+        chances = self.probabilities(labelled.rows)
+        if places is not None:
+            chances = chances @ np.eye(len(context.classes))[places]
+        state = self._next(context._replace(memory=memory), batch, labelled)
+        return state._recorded(self.history, batch, labelled, chances)
+
+    @property
+    def schema(self) -> Schema:
+        return self.context.schema
+
+    @property
+    def classes(self) -> np.ndarray:
+        return self.context.classes
+
+    @property
+    def link(self) -> Logistic | Softmax:
+        """From log odds to probabilities."""
+        return Logistic() if len(self.classes) == 2 else Softmax()
+
+    def mean_scores(self, X: Rows) -> np.ndarray:
+        """E[f(x)] for each row."""
+        return self.features.times(X, self.belief.mean)
+
+    def scores(self, X: Rows) -> Cavity:
+        """The distribution of f(x) for each row, with the variance that the weights leave out."""
+        parts = [self._scores(X[block]) for block in self.features.blocks(X)]
+        return parts[0] if len(parts) == 1 else Cavity(*map(np.concatenate, zip(*parts, strict=True)))
+
+    def missed(self, X: Rows, columns: Rows, features: Rows) -> np.ndarray:
+        """The variance of each score that no weight stands for, given X encoded and its φ."""
+        outside = self.features.outside_basis(columns, features)
+        return self.features.unseen_variance(X) + (self.detail(outside) if outside.any() else outside)
+
+    def log_odds(self, scores: Cavity) -> Cavity:
+        """The distribution of the log odds that goes with that of the scores."""
+        if self.calibration:
+            return self.calibration.log_odds(scores)
+        C = self.context.options.C
+        return scores if C == 1 else Cavity(C * scores.mean, C**2 * scores.spread)
+
+    def chances(self, scores: np.ndarray) -> np.ndarray:
+        """The class probabilities of given scores, along the last axis."""
+        return softmax(logits(self.log_odds(Cavity(scores, 0 * scores)).mean), axis=-1)
+
+    def probabilities(self, X: Rows) -> np.ndarray:
+        """The posterior's mean probabilities; or without a likelihood, the calibration's."""
+        if self.calibration:
+            return self.chances(self.mean_scores(X))
+        parts = (self.log_odds(self._scores(X[block])) for block in self.features.blocks(X))
+        return np.concatenate([self.link.probabilities(each) for each in parts])
+
+    def reference(self) -> Reference:
+        """What `adapt` matches new rows to."""
+        kept, factors = self.context.memory.kept, self.context.class_weights()
+        scores, counts = self.held_out(), factors * self.context.memory.counts
+        log_odds = self.log_odds(Cavity(scores, 0 * scores)).mean
+        weights = np.where(kept.weights > 0, kept.weights, 1.0)
+        return Reference(kept.rows, kept.codes, weights, log_odds, counts / (counts.sum() or 1))
+
+    def _scores(self, X: Rows) -> Cavity:
+        features = self.features.of_encoded(columns := self.features.encoding(X))
+        (mean, spread), missed = self.belief.scores(features), self.missed(X, columns, features)
+        if spread.ndim == 3:
+            return Cavity(mean, spread + missed[:, None, None] * np.eye(mean.shape[1]))
+        return Cavity(mean, spread + missed[:, None])
+
+    def _recorded(
+        self, earlier: tuple[Record, ...], batch: Arrivals, labelled: Kept, chances: np.ndarray
+    ) -> Self:
+        record = Record(
+            self.context.memory.n_batches,
+            len(batch.codes),
+            len(labelled.codes),
+            self.features.rank,
+            self.beta,
+            self.forgotten,
+            *history.held_out_scores(chances, labelled.codes),
+            history.recorded_weights(self.features, self.belief, self.schema.width),
+        )
+        return replace(self, history=(*earlier[1 - history.MAX_BATCHES :], record))
