@@ -7,13 +7,14 @@ if TYPE_CHECKING:
     from medppl import datasets, models, plots
     from medppl.adaptation.adapt import adapt
     from medppl.estimators.classifiers import BayesianSVC, MEDClassifier, load
-    from medppl.tables.folds import LabelledKFold
+    from medppl.estimators.comparison import compare
     from medppl.features.graph import knn_laplacian
     from medppl.inference.sampling import get_model, sample
     from medppl.inference.user_models import sample_model
     from medppl.inference.validation import validate
     from medppl.med.posterior import prior, update
     from medppl.models.parzen import parzen_distance, parzen_factor
+    from medppl.tables.folds import LabelledKFold
 
 __version__ = "0.1.0"
 __all__ = [
@@ -21,6 +22,7 @@ __all__ = [
     "LabelledKFold",
     "MEDClassifier",
     "adapt",
+    "compare",
     "datasets",
     "get_model",
     "knn_laplacian",
@@ -42,6 +44,7 @@ _HOMES = {
     "LabelledKFold": "tables.folds",
     "MEDClassifier": "estimators.classifiers",
     "adapt": "adaptation.adapt",
+    "compare": "estimators.comparison",
     "get_model": "inference.sampling",
     "knn_laplacian": "features.graph",
     "load": "estimators.classifiers",

@@ -30,6 +30,13 @@ def number_or_auto(name: str, value: Any, **bounds: float) -> float | None:
     return None if isinstance(value, str) and value == "auto" else number(name, value, **bounds)
 
 
+def tails(level: Any) -> list[float]:
+    """The two quantiles' levels that bound a central interval."""
+    if not 0 < number("level", level) < 1:
+        raise ValueError(f"level must lie between 0 and 1; got {level!r}.")
+    return [(1 - level) / 2, (1 + level) / 2]
+
+
 def count(name: str, value: Any, least: int = 1) -> int:
     """An integer no less than `least`."""
     if not isinstance(value, Integral) or int(value) < least:

@@ -26,6 +26,24 @@ class Cavity(NamedTuple):
     mean: np.ndarray
     spread: np.ndarray
 
+    @property
+    def variance(self) -> np.ndarray:
+        return self.spread if self.spread.ndim == 2 else np.einsum("ikk->ik", self.spread)
+
+    def widened(self, variance: np.ndarray) -> "Cavity":
+        """With independent noise of this variance, one for each row, added to every score."""
+        if self.spread.ndim == 2:
+            return Cavity(self.mean, self.spread + variance[:, None])
+        return Cavity(self.mean, self.spread + variance[:, None, None] * np.eye(self.mean.shape[1]))
+
+    def contrasts(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each score's mean and variance, past two classes measured from the scores' average."""
+        if (size := self.mean.shape[1]) == 1:
+            return self.mean, self.spread
+        shared = self.spread / size if self.spread.ndim == 2 else self.spread.mean(axis=2)
+        variance = self.variance - 2 * shared + shared.mean(axis=1, keepdims=True)
+        return self.mean - self.mean.mean(axis=1, keepdims=True), variance.clip(0)
+
 
 class Match(NamedTuple):
     """log Z, and the Gaussian site that matches moments: its curvature, and slope at `anchor`."""

@@ -13,7 +13,7 @@ import numpy as np
 
 from medppl.algebra.linalg import row_blocks, weighted_gram
 from medppl.algebra.spaces import AmongColumns, AmongRows, Factor, Space, narrowed
-from medppl.ep.margins import Margin
+from medppl.ep.margins import Cavity, Margin
 
 NEGLIGIBLE = 0.02  # the share of a class's precision that its weakest sites may take with them
 
@@ -107,9 +107,8 @@ class AllClasses:
         site = curvature[:, :, None] * np.eye(size) - across[:, :, None] * across[:, None]
         rest = np.eye(size) - own[:, :, None] * (spread @ site)
         log_det += np.sum(np.linalg.slogdet(rest).logabsdet / own[:, 0])
-        contrasts = np.einsum("ikk->ik", spread) - spread.mean(axis=2)
-        variance = contrasts - (spread.mean(axis=2) - spread.mean(axis=(1, 2))[:, None])
         mean = X @ weights.reshape(size, rank).T
+        variance = Cavity(mean, spread).contrasts()[1]
         return Solution(mean, variance, np.linalg.solve(rest, spread), log_det, [root], curvature)
 
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from medppl import progress
 from medppl.checks import ConvergenceError
 from medppl.ep.margins import Cavity, Margin
 from medppl.ep.solvers import Solution, Solver
@@ -64,6 +65,7 @@ def propagate(
     sites = start if isinstance(start, Sites) else _first_sites(solver, labels, start)
     solution, damping, last_step = None, 1.0, None
     for sweep in range(1, MAX_SWEEPS + 1):
+        progress.tick("EP sweep")
         at_prior = sites.slope + margin.bend(sites.curvature, sites.anchor - prior_mean)
         pull, before = weights * at_prior + labels.tilt, solution
         try:
@@ -103,9 +105,8 @@ def propagate(
 
 def first_cavities(prior: Cavity, labels: Labels, rank: int) -> Cavity:
     """The prior, narrowed as the other rows will narrow it. One row's cavity is the prior."""
-    variance = prior.spread if prior.spread.ndim == 2 else np.einsum("ikk->ik", prior.spread)
     crowding = (max(labels.weights.sum() - 1, 0) / rank) ** 2
-    return Cavity(prior.mean, variance / (1 + crowding * variance))
+    return Cavity(prior.mean, prior.variance / (1 + crowding * prior.variance))
 
 
 def _first_sites(solver: Solver, labels: Labels, cavity: Cavity) -> Sites:

@@ -1,1 +1,1 @@
-"""The scikit-learn layer: labels, scaling, calibration and storage around the closed forms."""
+"""The scikit-learn layer: users' arguments in, and arrays and frames out."""

@@ -1,37 +1,50 @@
-"""Predictions from scores: what a fitted classifier and an adapted one have in common."""
+"""Predictions: what a fitted classifier and an adapted one have in common."""
 
 from abc import ABC, abstractmethod
 from typing import Any
 
 import numpy as np
 from sklearn.exceptions import NotFittedError
+from sklearn.pipeline import Pipeline
 from sklearn.utils import ClassifierTags, InputTags, Tags, TargetTags
-from sklearn.utils.validation import validate_data
 
 from medppl import checks
-from medppl.estimators.calibration import logits
-from medppl.estimators.columns import read_rows
-from medppl.estimators.state import State
+from medppl.ep.margins import Cavity
 from medppl.features.kernels import Rows
+from medppl.stream.calibration import logits
+from medppl.stream.state import State
 from medppl.tables import labels
+from medppl.tables.schema import check_aligned
+
+
+class NoLikelihoodError(ValueError, AttributeError):
+    """What was asked for needs a likelihood, and the model has none."""
 
 
 class Predictor(ABC):
-    """Subclasses give the decision scores and the latent moments, with a column per posterior."""
+    """Subclasses answer for rows that have been read, with a column for each score or class."""
 
     _state: State
     unlabeled: Any
 
     @abstractmethod
-    def _scores(self, rows: Rows) -> np.ndarray: ...
+    def _decisions(self, rows: Rows) -> np.ndarray:
+        """Scores whose largest is the most probable class's."""
 
     @abstractmethod
-    def _latent(self, rows: Rows) -> tuple[np.ndarray, np.ndarray]: ...
+    def _latent(self, rows: Rows) -> Cavity: ...
+
+    @abstractmethod
+    def _probabilities(self, rows: Rows) -> np.ndarray: ...
+
+    @abstractmethod
+    def _quantiles(self, rows: Rows, levels: list[float]) -> np.ndarray:
+        """Quantiles of the probabilities, with axes (level, row, class)."""
 
     @property
     def state_(self) -> State:
         """All that has been learned. Its layout is internal."""
-        if "_state" not in vars(self):
+        if not self.__sklearn_is_fitted__():
             raise NotFittedError(
                 f"This {type(self).__name__} is not fitted yet. Call fit or partial_fit first."
             )
@@ -45,68 +58,100 @@ class Predictor(ABC):
     @property
     def n_features_in_(self) -> int:
         """The number of columns."""
-        return len(self.state_.scaler.centre)
+        return self.state_.schema.width
 
     @property
     def feature_names_in_(self) -> np.ndarray:
-        """The columns' names, if the first batch had any."""
-        if self.state_.feature_names is None:
+        """The columns' names, if the first batch had any and all are text."""
+        names = self.state_.schema.names
+        if not names or not all(isinstance(name, str) for name in names):
             raise AttributeError("feature_names_in_ exists only after fitting on named columns.")
-        return self.state_.feature_names
+        return np.array([str(name) for name in names], dtype=object)
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return "_state" in vars(self)
 
     def __sklearn_tags__(self) -> Tags:
-        inputs, target = InputTags(sparse=True), TargetTags(required=True)
+        inputs, target = InputTags(sparse=True, allow_nan=True), TargetTags(required=True)
         return Tags("classifier", target, classifier_tags=ClassifierTags(), input_tags=inputs)
 
     def decision_function(self, X: Any) -> np.ndarray:
-        """The mean score: of shape (n,) and positive for `classes_[1]`, or (n, classes)."""
-        return _squeezed(self._checked_scores(X))
+        """Of shape (n,) and positive for `classes_[1]`; or (n, classes) and largest for the best."""
+        return _squeezed(_finite(self._decisions, self._read(X)))
 
     def latent_mean_and_variance(self, X: Any) -> tuple[np.ndarray, np.ndarray]:
         """The posterior mean and variance of the score f(x), shaped as `decision_function`."""
-        mean, variance = self._latent(self._read(X))
-        return _squeezed(mean), _squeezed(variance)
+        found = self._latent(self._read(X))
+        return _squeezed(found.mean), _squeezed(found.variance)
 
     def predict_proba(self, X: Any) -> np.ndarray:
-        """Class probabilities, calibrated on held-out scores, in the order of `classes_`."""
-        return self.state_.calibration.probabilities(self._checked_scores(X))
+        """Class probabilities, in the order of `classes_`."""
+        return _finite(self._probabilities, self._read(X))
+
+    def predict_interval(self, X: Any, level: float = 0.95) -> tuple[np.ndarray, np.ndarray]:
+        """The ends of each probability's central credible interval, shaped as `predict_proba`."""
+        self._need_likelihood("Intervals")
+        lower, upper = self._quantiles(self._read(X), checks.tails(level))
+        return lower, upper
 
     def predict(self, X: Any) -> np.ndarray:
         """The most probable class of each row."""
-        best = logits(self._checked_scores(X)).argmax(axis=1)
+        best = self._best(X)
         return self.classes_[best]
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Accuracy over the rows that have a label."""
-        predicted = self.predict(X)
+        best = self._best(X)
         codes, found = labels.read_labels(y, self.unlabeled)
-        checks.same_length(len(predicted), len(codes))
+        checks.same_length(len(best), len(codes))
+        check_aligned(X, y, "y")
         if not found:
             raise ValueError("No row of y has a label, so there is nothing to score.")
         labels.refuse_phantoms(found, self.classes_, self.unlabeled)
         known = codes >= 0
-        right = np.array(found, dtype=object)[codes[known]] == predicted[known]
-        weights = None if sample_weight is None else np.asarray(sample_weight)[known]
-        return float(np.average(right, weights=weights))
+        right = np.array(labels.positions(found, self.classes_))[codes[known]] == best[known]
+        return float(np.average(right, weights=read_weights(X, sample_weight, len(best))[known]))
 
-    def _read(self, X: Any, check_finite: bool = True) -> Rows:
-        """X as an array, refused unless it has the columns that were fitted."""
-        state, rows = self.state_, read_rows(X)
-        if rows is not X or state.feature_names is not None or X.shape[1] != self.n_features_in_:
-            validate_data(self, X, reset=False, skip_check_array=True)
-        if check_finite:
-            checks.finite("X", rows, state.feature_names)
-        return rows
+    def _best(self, X: Any) -> np.ndarray:
+        return logits(_finite(self._decisions, self._read(X))).argmax(axis=1)
 
-    def _checked_scores(self, X: Any) -> np.ndarray:
-        # NaN and infinity carry through a linear score, which saves a pass over X.
-        rows = self._read(X, check_finite=self.state_.basis is not None)
-        with np.errstate(invalid="ignore", over="ignore"):
-            scores = self._scores(rows)
-        if not np.isfinite(scores).all():
-            checks.finite("X", rows, self.state_.feature_names)
-            raise ValueError("X has values so large that their scores overflow.")
-        return scores
+    def _read(self, X: Any) -> Rows:
+        return self.state_.schema.read(X)
+
+    def _need_likelihood(self, what: str) -> None:
+        if self.state_.calibration:
+            raise NoLikelihoodError(
+                f"{what} need a likelihood, which neither MED nor the hinge has. Use BayesianSVC "
+                'with its default, margin="logistic".'
+            )
+
+
+def last_step(model: Any, X: Any = None) -> tuple[Any, Any]:
+    """The estimator that ends a Pipeline, with X as it reaches it; any other model as it is."""
+    while isinstance(model, Pipeline):
+        X = X if X is None or len(model) == 1 else model[:-1].transform(X)
+        model = model[-1]
+    return model, X
+
+
+def read_weights(X: Any, sample_weight: Any, n_rows: int) -> np.ndarray:
+    """One weight for each row."""
+    if sample_weight is None:
+        return np.ones(n_rows)
+    check_aligned(X, sample_weight, "sample_weight")
+    weights = np.full(n_rows, sample_weight) if np.isscalar(sample_weight) else sample_weight
+    weights = checks.array("sample_weight", np.asarray(weights), (n_rows,))
+    if np.any(weights < 0):
+        raise ValueError("Negative values are not allowed in sample_weight.")
+    return weights
+
+
+def _finite(answer: Any, rows: Rows) -> np.ndarray:
+    with np.errstate(invalid="ignore", over="ignore"):
+        found = answer(rows)
+    if not np.isfinite(found).all():
+        raise ValueError("X has values so large that their scores overflow.")
+    return found
 
 
 def _squeezed(columns: np.ndarray) -> np.ndarray:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from medppl import progress
 from medppl.algebra.linalg import (
     add_diagonal,
     frozen,
@@ -44,6 +45,7 @@ class Basis:
         """φ(x) for each row."""
         features = np.empty((X.shape[0], self.rank))
         for block in row_blocks(X.shape[0], 256):
+            progress.tick("kernel features")
             features[block] = times_root(self.kernel(X[block], self.landmarks), self.whitener)
         return features
 

@@ -36,9 +36,9 @@ class FeatureMap:
     def __call__(self, X: Rows) -> Rows:
         return self.of_encoded(self.encoding(X))
 
-    def of_encoded(self, columns: Rows) -> Rows:
-        """φ of rows that have been through `encoding`."""
-        ones = np.ones((columns.shape[0], 1))
+    def of_encoded(self, columns: Rows, ones: np.ndarray | None = None) -> Rows:
+        """φ of rows that have been through `encoding`. `ones` replaces the last column."""
+        ones = np.ones((columns.shape[0], 1)) if ones is None else ones
         if self.basis:
             return np.hstack([self._explicit(columns), self.basis.features(columns), ones])
         if sparse.issparse(columns):

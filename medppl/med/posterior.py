@@ -110,11 +110,12 @@ class MEDPosterior:
         """Var(xᵀθ) for each row: the variance of the score, given b̂."""
         return self.gaussian.variance(X)
 
-    def leave_one_out(self) -> tuple[np.ndarray, float]:
+    def leave_one_out(self, copies: np.ndarray | float = 1.0) -> tuple[np.ndarray, float]:
         """Each labelled row's score without its own label, and the batch's effective constraints.
 
         It is one Newton step from the solution. Leaving out a row moves others across the margin,
-        so each row's curvature is the slope of its α over margins near its own.
+        so each row's curvature is the slope of its α over margins near its own. A row that the
+        batch holds `copies` times leaves with all of them.
         """
         assert self.batch is not None
         scores = self.batch.X_labelled @ self.mean + self.intercept
@@ -129,7 +130,9 @@ class MEDPosterior:
         as_good_as_hard = 1e7 / (1 + squared_norms(design.X[:20] @ root).max(initial=0))
         tau = np.minimum(tau, as_good_as_hard)
         _, variance = design.cavities(tau, np.zeros(len(tau)))
-        scores[active] -= (self.y * self.alpha)[active] * variance
+        count = np.broadcast_to(copies, active.shape)[active]
+        together = count / np.maximum(1 - (count - 1) * tau * variance, 1e-9)
+        scores[active] -= (self.y * self.alpha)[active] * variance * together
         return scores, float(np.sum(tau * variance / (1 + tau * variance)))
 
     def residuals(self) -> dict[str, float]:

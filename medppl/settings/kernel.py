@@ -6,6 +6,7 @@ import numpy as np
 from scipy import sparse
 
 from medppl.ep.sweeps import Sites
+from medppl.features.encoding import Encoding
 from medppl.features.kernels import (
     RBF,
     Custom,
@@ -18,7 +19,6 @@ from medppl.features.kernels import (
     row_norms,
     stretched,
 )
-from medppl.features.encoding import Encoding
 from medppl.settings.ascent import Slope, ascend
 from medppl.settings.evidence import Evidence
 from medppl.settings.given import Given
@@ -65,7 +65,9 @@ def choose_kernel(
     if not options.prior_sd and len(sample):
         gram = scaled(1 / unit)(sample.columns, sample.columns)
         if np.linalg.eigvalsh(gram)[0] < -1e-6 * np.abs(gram.trace()):
-            raise ValueError("The kernel must be positive semidefinite, and on these rows it is not.")
+            raise ValueError(
+                "The kernel must be positive semidefinite, and on these rows it is not."
+            )
 
         def slope(h: np.ndarray) -> Slope:
             found = evidence(fixed + (part := np.exp(2 * h[0]) * gram))

@@ -1,5 +1,6 @@
 """The features and the prior of their weights, with every setting that is "auto" chosen."""
 
+import os
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ from medppl.ep.sweeps import Labels, Sites
 from medppl.features.basis import Basis
 from medppl.features.encoding import Encoding
 from medppl.features.graph import knn_laplacian
-from medppl.features.kernels import Rows, dense, stack
+from medppl.features.kernels import Rows, stack
 from medppl.features.map import FeatureMap
 from medppl.settings.given import Given, given_priors
 from medppl.settings.kernel import choose_kernel
@@ -23,7 +24,6 @@ from medppl.settings.scales import choose_scales
 from medppl.settings.smoothing import GRAPH_ROWS, Smoothing, choose_smoothing, roughness
 from medppl.tables.schema import Schema
 
-import os
 INTERCEPT_SD = 5.0  # in log odds, which allows for an outcome as rare as 1 in 20,000
 JUDGED_ROWS = int(os.environ.get("JR", 500))  # settings cost the cube of this
 SMOOTHED_RANK = int(os.environ.get("SR", 600))  # unlabelled rows join the basis up to this rank
@@ -73,7 +73,9 @@ class Prior:
         """With `joint` worked out: precision = prior + 2β · roughness."""
         if not self.graph:
             return self
-        penalty = 2 * self.graph.beta * roughness(self.graph_features(features), self.graph.laplacian)
+        penalty = (
+            2 * self.graph.beta * roughness(self.graph_features(features), self.graph.laplacian)
+        )
         narrow = Gaussian(self.mean, add_precision(np.diag(self.sd), penalty))
         return replace(self, joint=narrow.shifted(-penalty @ self.mean))
 
@@ -127,7 +129,9 @@ def choose_prior(
     if np.isnan(given.sd[-1]):
         given.sd[-1] = options.intercept_sd or INTERCEPT_SD
     labelled = sample.columns[spread_out(len(sample))[: 2 * GRAPH_ROWS]]
-    graph_columns = stack([labelled[: max(GRAPH_ROWS - unlabelled.shape[0], JUDGED_ROWS)], unlabelled])
+    graph_columns = stack(
+        [labelled[: max(GRAPH_ROWS - unlabelled.shape[0], JUDGED_ROWS)], unlabelled]
+    )
     graph_columns = graph_columns[:GRAPH_ROWS]
     is_wide = len(encoding) > options.widest
     may_smooth = bool(options.beta) or (
@@ -154,7 +158,9 @@ def choose_prior(
         wider = features.grown(stack([judged.columns, unlabelled]), min(most, max_rank))
         if options.beta:  # the sample's roughness stands for that of all rows
             laplacian = knn_laplacian(graph_columns, options.n_neighbors)
-            found: Smoothing | None = Smoothing("L", laplacian * (n_rows / laplacian.shape[0]), options.beta)
+            found: Smoothing | None = Smoothing(
+                "L", laplacian * (n_rows / laplacian.shape[0]), options.beta
+            )
         else:
             found = choose_smoothing(
                 judged,
@@ -168,8 +174,13 @@ def choose_prior(
             )
         if found:
             wider = wider.grown(labelled, max_rank)
-            prior = prior.widened(np.ones(wider.rank - features.rank)).scaled(found.gain, prior.sd[-1])
-            graph = Graph(found.graph, graph_columns, found.laplacian, found.beta, wider.rank, found.gain)
+            prior = prior.widened(np.ones(wider.rank - features.rank)).scaled(
+                found.gain, prior.sd[-1]
+            )
+            graph = Graph(
+                found.graph, graph_columns, found.laplacian, found.beta, wider.rank, found.gain
+            )
+            wider = replace(wider, unseen_sd=found.gain * wider.unseen_sd)
             return Choice(wider, replace(prior, graph=graph), None)
     grown = features.grown(labelled, max_rank)
     sites = sites if not features.basis or len(judged) == len(sample) else None

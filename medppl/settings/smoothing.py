@@ -24,6 +24,7 @@ COMPONENTS = 5
 STRENGTH, AMPLITUDE = (10, 3), (1, 0.5)
 LEAST_GAIN = 0.1
 import os
+
 ODDS_AGAINST = float(os.environ.get("ODDS", 3))  # the prior odds of no smoothing against each graph
 
 
@@ -59,7 +60,9 @@ def choose_smoothing(
     prior may widen to make up for the variance that smoothing takes.
     """
     level = root[-1, -1] ** 2
-    tested, joined = (times_root(each[:, :-1], root[:-1, :-1]) for each in (features, graph_features))
+    tested, joined = (
+        times_root(each[:, :-1], root[:-1, :-1]) for each in (features, graph_features)
+    )
     tested, joined = tested - joined.mean(axis=0), joined - joined.mean(axis=0)
     evidence = Evidence(sample, np.zeros(len(sample)), sites)
     best, height = None, _strength(evidence, tested, None, level, rescale)[2] + np.log(ODDS_AGAINST)
@@ -68,8 +71,17 @@ def choose_smoothing(
         values, vectors = np.linalg.eigh(roughness(joined, laplacian))
         if values[-1] > 0:
             evidence.sites = plain
-            beta, gain, found = _strength(evidence, tested @ vectors, values.clip(0), level, rescale)
-            if os.environ.get("V"): print(name, round(found - height, 1), round(2*beta*gain**2*values.mean(),1), round(gain,1), end=" | ")
+            beta, gain, found = _strength(
+                evidence, tested @ vectors, values.clip(0), level, rescale
+            )
+            if os.environ.get("V"):
+                print(
+                    name,
+                    round(found - height, 1),
+                    round(2 * beta * gain**2 * values.mean(), 1),
+                    round(gain, 1),
+                    end=" | ",
+                )
             if found > height:
                 best, height = Smoothing(name, laplacian, beta, gain), found
     return best

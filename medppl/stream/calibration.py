@@ -51,7 +51,10 @@ class Calibration:
     def rescaled(self, factor: float) -> "Calibration":
         """The calibration for a model whose scores have grown by this factor."""
         return replace(
-            self, slope=self.slope / factor, offset=self.offset * factor, scores=self.scores * factor
+            self,
+            slope=self.slope / factor,
+            offset=self.offset * factor,
+            scores=self.scores * factor,
         )
 
     def extended(self, scores: np.ndarray, codes: np.ndarray, weights: np.ndarray) -> "Calibration":
@@ -64,7 +67,9 @@ class Calibration:
             for a, b in zip(old, new, strict=True)
         )
         if (n_unused := self.n_unused + len(taken)) <= RENEWED * len(codes):
-            return Calibration(self.slope, self.mixing, self.offset, scores, codes, weights, n_unused)
+            return Calibration(
+                self.slope, self.mixing, self.offset, scores, codes, weights, n_unused
+            )
         return Calibration(*_fitted(scores, codes, weights), scores, codes, weights)
 
 
@@ -88,7 +93,11 @@ def _fitted(
     hits = (np.arange(size)[:, None] == codes if size > 1 else codes[None]) * weights
 
     def objective(x: np.ndarray, sd: float) -> tuple[float, np.ndarray]:
-        slope, offset, extra = np.exp(min(x[0], 20)), x[1 : 1 + size], x[1 + size :].reshape(size, -1)
+        slope, offset, extra = (
+            np.exp(min(x[0], 20)),
+            x[1 : 1 + size],
+            x[1 + size :].reshape(size, -1),
+        )
         log_odds = slope * z + offset[:, None] + extra @ white
         top = log_odds.max(axis=0) if size > 1 else log_odds[0].clip(0)
         odds = np.exp(log_odds - top)

@@ -13,13 +13,13 @@ from scipy import sparse
 
 from medppl import checks
 from medppl.ep.beliefs import Belief
-from medppl.ep.margins import Cavity, Hinge, Logistic, Margin
+from medppl.ep.margins import Hinge, Logistic, Margin
 from medppl.ep.softmax import Softmax
 from medppl.ep.sweeps import Info, Labels, Sites
 from medppl.features.kernels import Rows
 from medppl.features.map import FeatureMap
 from medppl.settings.prior import Prior
-from medppl.settings.sample import Sample, spread_out
+from medppl.settings.sample import Sample
 from medppl.stream.calibration import Calibration
 from medppl.stream.context import GROWTH, Context
 from medppl.stream.forgetting import Learner, leader, learned, learners_for
@@ -78,6 +78,10 @@ class Conditioned(State):
         return self.prior.graph.beta if self.prior.graph else 0.0
 
     @property
+    def graph(self) -> str | None:
+        return self.prior.graph and self.prior.graph.name
+
+    @property
     def forgotten(self) -> float:
         return leader(self.learners).lost
 
@@ -117,11 +121,15 @@ class Conditioned(State):
     @classmethod
     def _first(cls, context: Context) -> tuple[Self, np.ndarray]:
         state, evidence, info = cls._afresh(context, None)
-        chances = np.full((len(context.memory.kept.codes), len(context.classes)), 1 / len(context.classes))
+        chances = np.full(
+            (len(context.memory.kept.codes), len(context.classes)), 1 / len(context.classes)
+        )
         if info and state.calibration:
             chances[evidence.rows] = state.chances(info.cavity.mean)[evidence.place]
         elif info:
-            chances[evidence.rows] = state.link.probabilities(state.log_odds(info.cavity))[evidence.place]
+            chances[evidence.rows] = state.link.probabilities(state.log_odds(info.cavity))[
+                evidence.place
+            ]
         return state._within_budget(evidence, info), chances
 
     def _next(self, context: Context, batch: Arrivals, labelled: Kept) -> Self:
@@ -199,7 +207,9 @@ class Conditioned(State):
             old = old._grown(labelled.rows) if old.features.basis else old
             features, prior, inherited = old.features, old.prior, old.inherited
             assert inherited
-            renewed = features.encoding.renewed(context.encoding(np.ones(len(context.memory.kept.codes))))
+            renewed = features.encoding.renewed(
+                context.encoding(np.ones(len(context.memory.kept.codes)))
+            )
             features = replace(features, encoding=renewed or features.encoding)
             evidence = _evidence(context, features, first)
         else:
@@ -209,7 +219,9 @@ class Conditioned(State):
             if margin.is_likelihood:
                 features, prior, sites = context.chosen(encoding, evidence.sample)
             else:
-                features, prior, sites = context.chosen_for_hinge(encoding, evidence.sample, margin.C)
+                features, prior, sites = context.chosen_for_hinge(
+                    encoding, evidence.sample, margin.C
+                )
             prior, inherited = prior.smoothed(features), None
         if not features.is_sparse:
             remedy = "Lower max_rank or memory_mb, or pass the rows to partial_fit in batches."
@@ -233,18 +245,25 @@ class Conditioned(State):
         )
         calibration = None
         if not margin.is_likelihood:
-            calibration = old.calibration if old and inherited else Calibration.blank(context.n_scores)
+            calibration = (
+                old.calibration if old and inherited else Calibration.blank(context.n_scores)
+            )
             if info and calibration and not inherited:
                 sample = evidence.sample
                 calibration = calibration.extended(info.cavity.mean, sample.codes, sample.weights)
         kept = context.memory.kept
-        held = np.bincount(kept.codes, kept.weights * first.retention(kept, context.memory), len(context.classes))
+        held = np.bincount(
+            kept.codes, kept.weights * first.retention(kept, context.memory), len(context.classes)
+        )
         due = context.memory.counts + (GROWTH - 1) * held
-        anchor = Anchor.at(features, evidence.sample, learners[0].belief, context.memory.n_rows, due, margin.C)
+        anchor = Anchor.at(
+            features, evidence.sample, learners[0].belief, context.memory.n_rows, due, margin.C
+        )
         state = cls(
             context=context,
             features=features,
             calibration=calibration,
+            amplitude=prior.amplitude,
             prior=prior,
             learners=learners,
             anchor=anchor,
@@ -269,7 +288,9 @@ class Conditioned(State):
         if info and context.options.forgetting == 0:
             slope, bend = np.zeros(kept.tilt.shape), np.zeros(len(kept.codes))
             slope[evidence.rows] = info.sites.slope[evidence.place]
-            bend[evidence.rows] = evidence.labels.margin.diagonal(info.sites.curvature).sum(axis=1)[evidence.place]
+            bend[evidence.rows] = evidence.labels.margin.diagonal(info.sites.curvature).sum(axis=1)[
+                evidence.place
+            ]
             each = context.class_weights()[kept.codes]
             lacking = (each * kept.weights)[:, None] * slope + kept.tilt
             lacking[places] -= (each[places] * fewer.weights)[:, None] * slope[places]
@@ -290,7 +311,9 @@ def _weights(context: Context, learner: Learner) -> tuple[np.ndarray, np.ndarray
     """Each kept row's weight and tilt, as the learner has them."""
     kept = context.memory.kept
     retained = learner.retention(kept, context.memory)
-    return kept.weights * retained * context.class_weights()[kept.codes], kept.tilt * retained[:, None]
+    return kept.weights * retained * context.class_weights()[kept.codes], kept.tilt * retained[
+        :, None
+    ]
 
 
 def _evidence(context: Context, features: FeatureMap, learner: Learner) -> Evidence:
@@ -306,8 +329,20 @@ def _evidence(context: Context, features: FeatureMap, learner: Learner) -> Evide
 
 
 def _refuse_change(before: Context, after: Context) -> None:
-    fixed = ("kernel", "margin", "gamma", "degree", "prior_sd", "intercept_sd", "standardize", "priors", "beta")
-    names = [name for name in fixed if getattr(before.options, name) != getattr(after.options, name)]
+    fixed = (
+        "kernel",
+        "margin",
+        "gamma",
+        "degree",
+        "prior_sd",
+        "intercept_sd",
+        "standardize",
+        "priors",
+        "beta",
+    )
+    names = [
+        name for name in fixed if getattr(before.options, name) != getattr(after.options, name)
+    ]
     if names or after.classes is not before.classes:
         raise ValueError(
             f"This model comes from a file without its training rows, so its "

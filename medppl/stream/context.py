@@ -39,7 +39,9 @@ class Context(NamedTuple):
         if given:
             places = positions(list(given), self.classes)
             if -1 in places and (self.declared or len(given) - places.count(-1) < len(counts)):
-                raise ValueError(f"class_weight names {list(given)[places.index(-1)]!r}, not a class.")
+                raise ValueError(
+                    f"class_weight names {list(given)[places.index(-1)]!r}, not a class."
+                )
             factors[[p for p in places if p >= 0]] = [
                 weight for p, weight in zip(places, given.values(), strict=True) if p >= 0
             ]
@@ -85,5 +87,8 @@ class Context(NamedTuple):
         return choose_prior(
             self.schema, encoding, sample, unlabelled, memory.n_rows, options, allow_sparse
         )
+
+
 import os
+
 FUDGE = float(os.environ.get("FUDGE", 1))

@@ -87,4 +87,6 @@ def learned(
     # The pace of drift can change too, so no learner is ever ruled out.
     weights = np.array([each.log_weight for each in after])
     weights = (1 - change) * np.exp(weights - logsumexp(weights)) + change / len(after)
-    return tuple(replace(e, log_weight=float(np.log(w))) for e, w in zip(after, weights, strict=True))
+    return tuple(
+        replace(e, log_weight=float(np.log(w))) for e, w in zip(after, weights, strict=True)
+    )

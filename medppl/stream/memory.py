@@ -96,7 +96,9 @@ class Memory:
             best = np.sort(np.argsort(keys)[:GRAPH_ROWS])
             old, fresh = best[best < len(self.keys)], best[best >= len(self.keys)] - len(self.keys)
             if len(fresh):
-                unlabelled = stack([unlabelled[old], batch.rows[np.flatnonzero(batch.codes < 0)[fresh]]])
+                unlabelled = stack(
+                    [unlabelled[old], batch.rows[np.flatnonzero(batch.codes < 0)[fresh]]]
+                )
             keys = keys[best]
         counts = self.counts + np.bincount(codes, weights, size)
         totals = self.n_rows + len(batch.codes), n_labels, self.n_batches + 1

@@ -37,13 +37,12 @@ FIXED = ("kernel", "gamma", "degree", "prior_sd", "intercept_sd", "standardize")
 class Sequential(State):
     """One posterior for each score, all with one covariance.
 
-    `amplitude` is the prior sd of a new coordinate of the basis, and `reviewed` the number of rows
-    at the last look at the columns' scales. `is_settled` ends the warm-up.
+    `reviewed` is the number of rows at the last look at the columns' scales. `is_settled` ends the warm-up.
     """
 
     calibration: Calibration
     posteriors: tuple[MEDPosterior, ...]
-    amplitude: float
+    graph_name: str | None
     reviewed: int
     is_settled: bool
 
@@ -57,6 +56,10 @@ class Sequential(State):
     @property
     def beta(self) -> float:
         return self.posteriors[0].beta
+
+    @property
+    def graph(self) -> str | None:
+        return self.graph_name
 
     def detail(self, variance: np.ndarray) -> np.ndarray:
         return self.amplitude**2 * variance
@@ -93,11 +96,16 @@ class Sequential(State):
         is_settled = not options.warmup_rows or (memory.n_rows >= options.warmup_rows and enough)
         kept = kept._replace(optimism=optimism)
         state = cls(
-            context=context._replace(memory=memory.keeping(_latest(kept, is_settled, options.warmup_rows))),
+            context=context._replace(
+                memory=memory.keeping(_latest(kept, is_settled, options.warmup_rows))
+            ),
             features=features,
-            calibration=Calibration.blank(context.n_scores).extended(held_out, kept.codes, kept.weights),
+            calibration=Calibration.blank(context.n_scores).extended(
+                held_out, kept.codes, kept.weights
+            ),
             posteriors=posteriors,
             amplitude=prior.amplitude / (prior.graph.gain if prior.graph else 1),
+            graph_name=prior.graph and prior.graph.name,
             reviewed=memory.n_rows,
             is_settled=bool(is_settled),
         )
@@ -123,8 +131,14 @@ class Sequential(State):
         rng = np.random.default_rng([options.seed, memory.n_rows])
         columns, features = encoding(labelled.rows), replace(self.features, encoding=encoding)
         others = encoding(batch.rows[rng.permutation(np.flatnonzero(batch.codes < 0))[:GRAPH_ROWS]])
-        shuffled = columns[spread_out(len(labelled.codes))] if features.basis or options.beta != 0 else columns
-        joined = stack([shuffled[: max(GRAPH_ROWS - others.shape[0], JUDGED_ROWS)], others])[:GRAPH_ROWS]
+        shuffled = (
+            columns[spread_out(len(labelled.codes))]
+            if features.basis or options.beta != 0
+            else columns
+        )
+        joined = stack([shuffled[: max(GRAPH_ROWS - others.shape[0], JUDGED_ROWS)], others])[
+            :GRAPH_ROWS
+        ]
         # Smoothing shrinks the scores, and only labels of two classes can restore the margins.
         may_choose = is_due and options.beta is None and len(np.unique(labelled.codes)) > 1
         may_choose = may_choose and others.shape[0] and joined.shape[0] > 2 * options.n_neighbors
@@ -138,7 +152,9 @@ class Sequential(State):
         )
         graph = None
         if options.beta:  # the sample's roughness stands for the whole batch's
-            laplacian = knn_laplacian(joined, options.n_neighbors) * (len(batch.codes) / joined.shape[0])
+            laplacian = knn_laplacian(joined, options.n_neighbors) * (
+                len(batch.codes) / joined.shape[0]
+            )
             graph = Graph("L", joined, laplacian, options.beta, features.rank)
         elif may_choose:
             graph = _chosen_graph(context, features, priors[0], joined)
@@ -156,6 +172,7 @@ class Sequential(State):
             context=context._replace(memory=memory.keeping(_latest(kept, True, 0))),
             features=features,
             posteriors=posteriors,
+            graph_name=graph and graph.name,
             reviewed=memory.n_rows if is_due else self.reviewed,
         )
         # MED can change its scale at will, so old forecasts are rescaled. A forecast is held out
@@ -164,9 +181,13 @@ class Sequential(State):
         old, new = (np.linalg.norm(each.mean_scores(some)) for each in (self, state))
         growth = float(new / old) if old and new else 1.0
         if 2 * len(labelled.codes) <= memory.n_labels:
-            held_out = growth * replace(self, features=replace(self.features, encoding=encoding)).mean_scores(labelled.rows)
+            held_out = growth * replace(
+                self, features=replace(self.features, encoding=encoding)
+            ).mean_scores(labelled.rows)
         calibration = self.calibration.rescaled(growth)
-        return replace(state, calibration=calibration.extended(held_out, labelled.codes, labelled.weights))
+        return replace(
+            state, calibration=calibration.extended(held_out, labelled.codes, labelled.weights)
+        )
 
 
 def _update(
@@ -199,13 +220,19 @@ def _chosen_graph(
     """A batch's smoothing, judged on the kept labels with all earlier smoothing in the prior."""
     kept, options = context.memory.kept, context.options
     columns = features.encoding(kept.rows)
-    judged = Sample.merged(columns, kept.codes, kept.weights, len(context.classes))[0].judged(JUDGED_ROWS)
+    judged = Sample.merged(columns, kept.codes, kept.weights, len(context.classes))[0].judged(
+        JUDGED_ROWS
+    )
     to_log_odds = np.sqrt(2 * options.C) if features.basis else 1.0
     root = np.pad(to_log_odds * prior.gaussian.root, (0, 1))
     root[-1, -1] = 5.0
     tested, graph_features = features.of_encoded(judged.columns), features.of_encoded(joined)
-    found = choose_smoothing(judged, tested, joined, graph_features, root, options.n_neighbors, rescale=False)
-    return found and Graph(found.graph, joined, found.laplacian, found.beta * to_log_odds**2, features.rank)
+    found = choose_smoothing(
+        judged, tested, joined, graph_features, root, options.n_neighbors, rescale=False
+    )
+    return found and Graph(
+        found.graph, joined, found.laplacian, found.beta * to_log_odds**2, features.rank
+    )
 
 
 def _copies(sample: Sample) -> np.ndarray:
@@ -220,7 +247,11 @@ def _copies(sample: Sample) -> np.ndarray:
 
 def _latest(kept: Kept, is_settled: bool, warmup_rows: int) -> Kept:
     """The latest rows of each class."""
-    most = KEPT_ROWS if sparse.issparse(kept.rows) else min(KEPT_ROWS, KEPT_CELLS // kept.rows.shape[1])
+    most = (
+        KEPT_ROWS
+        if sparse.issparse(kept.rows)
+        else min(KEPT_ROWS, KEPT_CELLS // kept.rows.shape[1])
+    )
     most = most if is_settled else max(most, 2 * warmup_rows)
     if len(kept.codes) <= most:
         return kept

@@ -11,6 +11,7 @@ from medppl.settings.sample import Sample
 
 PROBE_ROWS = 200
 import os
+
 STALE = float(os.environ.get("STALE", 0.25))  # in posterior sds
 
 
@@ -30,7 +31,13 @@ class Anchor:
 
     @classmethod
     def at(
-        cls, features: FeatureMap, sample: Sample, belief: Belief, n_rows: int, due: np.ndarray, C: float
+        cls,
+        features: FeatureMap,
+        sample: Sample,
+        belief: Belief,
+        n_rows: int,
+        due: np.ndarray,
+        C: float,
     ) -> "Anchor":
         if features.basis or features.is_sparse or len(sample) == 0:
             return cls(n_rows, due, np.zeros((0, 0)), np.zeros(0), np.zeros((0, 0)))

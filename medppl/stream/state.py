@@ -40,11 +40,13 @@ class State(ABC):
 
     Each subclass is an update rule. Scores have one column for two classes, and one for each class
     past that. `calibration` is None where the rule has a likelihood, which makes scores log odds.
+    `amplitude` is the prior sd of a coordinate of the basis.
     """
 
     context: Context
     features: FeatureMap
     calibration: Calibration | None
+    amplitude: float
     history: tuple[Record, ...] = ()
 
     @classmethod
@@ -65,6 +67,11 @@ class State(ABC):
     @abstractmethod
     def beta(self) -> float:
         """β in the last update."""
+
+    @property
+    @abstractmethod
+    def graph(self) -> str | None:
+        """The name of the graph that β goes with."""
 
     @property
     def forgotten(self) -> float:
@@ -119,12 +126,16 @@ class State(ABC):
     def scores(self, X: Rows) -> Cavity:
         """The distribution of f(x) for each row, with the variance that the weights leave out."""
         parts = [self._scores(X[block]) for block in self.features.blocks(X)]
-        return parts[0] if len(parts) == 1 else Cavity(*map(np.concatenate, zip(*parts, strict=True)))
+        return (
+            parts[0] if len(parts) == 1 else Cavity(*map(np.concatenate, zip(*parts, strict=True)))
+        )
 
     def missed(self, X: Rows, columns: Rows, features: Rows) -> np.ndarray:
         """The variance of each score that no weight stands for, given X encoded and its φ."""
         outside = self.features.outside_basis(columns, features)
-        return self.features.unseen_variance(X) + (self.detail(outside) if outside.any() else outside)
+        return self.features.unseen_variance(X) + (
+            self.detail(outside) if outside.any() else outside
+        )
 
     def log_odds(self, scores: Cavity) -> Cavity:
         """The distribution of the log odds that goes with that of the scores."""
@@ -154,10 +165,7 @@ class State(ABC):
 
     def _scores(self, X: Rows) -> Cavity:
         features = self.features.of_encoded(columns := self.features.encoding(X))
-        (mean, spread), missed = self.belief.scores(features), self.missed(X, columns, features)
-        if spread.ndim == 3:
-            return Cavity(mean, spread + missed[:, None, None] * np.eye(mean.shape[1]))
-        return Cavity(mean, spread + missed[:, None])
+        return self.belief.scores(features).widened(self.missed(X, columns, features))
 
     def _recorded(
         self, earlier: tuple[Record, ...], batch: Arrivals, labelled: Kept, chances: np.ndarray
