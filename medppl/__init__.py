@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from medppl import datasets, models, plots
     from medppl.adaptation.adapt import adapt
-    from medppl.estimators.classifiers import BayesianSVC, MEDClassifier, load
+    from medppl.estimators.classifiers import BayesianSVC, MEDClassifier
     from medppl.estimators.comparison import compare
     from medppl.features.graph import knn_laplacian
     from medppl.inference.sampling import get_model, sample
     from medppl.inference.user_models import sample_model
     from medppl.inference.validation import validate
+    from medppl.loading import load
     from medppl.med.posterior import prior, update
     from medppl.models.parzen import parzen_distance, parzen_factor
     from medppl.tables.folds import LabelledKFold
@@ -47,7 +48,7 @@ _HOMES = {
     "compare": "estimators.comparison",
     "get_model": "inference.sampling",
     "knn_laplacian": "features.graph",
-    "load": "estimators.classifiers",
+    "load": "loading",
     "parzen_distance": "models.parzen",
     "parzen_factor": "models.parzen",
     "prior": "med.posterior",

@@ -20,6 +20,7 @@ from medppl.estimators import summaries
 from medppl.estimators.predictor import Predictor, read_weights
 from medppl.features.kernels import Rows, dense
 from medppl.settings.options import Options
+from medppl.storage import files
 from medppl.stream import history
 from medppl.stream.context import Context
 from medppl.stream.memory import Arrivals, Memory
@@ -44,7 +45,7 @@ class StreamingClassifier(Predictor, ClassifierMixin, BaseEstimator):
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write the model to one file, which `medppl.load` opens. See docs/saving.md."""
-        raise NotImplementedError
+        files.save(path, self)
 
     @property
     def history_(self) -> pd.DataFrame:

@@ -1,7 +1,6 @@
 """The two classifiers, which differ in how a batch updates the posterior."""
 
 from collections.abc import Callable, Mapping
-from os import PathLike
 from typing import Any, Self
 
 import numpy as np
@@ -56,6 +55,7 @@ class BayesianSVC(StreamingClassifier):
     """
 
     _rule = Conditioned
+    _saved_as = "bayesian"
     _takes_new_classes = True
 
     def __init__(
@@ -158,6 +158,7 @@ class MEDClassifier(StreamingClassifier):
     """
 
     _rule = Sequential
+    _saved_as = "med"
     _takes_new_classes = False
 
     def __init__(
@@ -219,11 +220,6 @@ class MEDClassifier(StreamingClassifier):
         C = checks.number_or_auto("C", self.C)
         prior = margin_prior(self.margin, 10.0 if C is None else C)
         return Options.checked(vars(self), seed=seed, margin=prior.name, C=prior.C)
-
-
-def load(path: str | PathLike[str]) -> StreamingClassifier:
-    """Open a file written by a classifier's `save`. It runs no code from the file."""
-    raise NotImplementedError
 
 
 def _checked_priors(priors: Any) -> dict[str, tuple[float, float]]:

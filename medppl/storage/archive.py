@@ -21,14 +21,13 @@ def write(path: str | os.PathLike[str], manifest: dict[str, Any]) -> None:
     """Write a tree of plain values and arrays. An array that occurs twice is written once."""
     arrays: dict[int, tuple[str, np.ndarray]] = {}
 
-    def encoded(value: Any) -> Any:
-        if isinstance(value, np.generic):
-            return value.item()
+    def encoded(value: np.ndarray | sparse.csr_array) -> Any:
         if isinstance(value, np.ndarray):
             return {"array": arrays.setdefault(id(value), (f"{len(arrays)}.npy", value))[0]}
-        if isinstance(value, sparse.csr_array):
-            return {"csr": [value.data, value.indices, value.indptr], "shape": value.shape}
-        raise ValueError(f"save cannot store {value!r}, as the file holds only data. Use pickle.")
+        return {
+            "csr": [value.data, value.indices, value.indptr],
+            "shape": list(map(int, value.shape)),
+        }
 
     text = json.dumps({"format": "medppl", **manifest}, default=encoded)
     with _replacing(Path(path).resolve()) as file, zipfile.ZipFile(file, "w") as archive:

@@ -21,6 +21,13 @@ MODELS = {
     "linear-classes": ({"standardize": False, "C": 3.0}, [1, 2, 5], "array", 3, 1.0),
     "poly": ({"kernel": "poly", "degree": 2}, [False, True], "array", 3, 1.0),
     "sparse": ({}, [-1, 1], "sparse", 3, 1.0),
+    "smoothed-warm-up": (
+        {"kernel": "rbf", "beta": 0.5, "warmup_rows": 200},
+        [0, 1],
+        "array",
+        2,
+        0.5,
+    ),
     "warm-up": ({"warmup_rows": 200}, ["no", "yes"], "frame", 2, 0.7),
 }
 
