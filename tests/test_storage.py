@@ -7,6 +7,7 @@ import os
 import pickle
 import re
 import tracemalloc
+import uuid
 import zipfile
 from pathlib import Path
 
@@ -96,6 +97,7 @@ def test_a_generator_and_a_pending_setting_survive(rng, tmp_path):
         list(pd.interval_range(0, 2)),
         list(Arm),
         [(0, "b"), (1, "a")],
+        [uuid.UUID(int=1), uuid.UUID(int=2)],
         [b"no", b"yes"],
     ],
 )

@@ -1,5 +1,6 @@
 """A classifier to a file, and a file of any version to what a classifier needs."""
 
+from collections.abc import Callable
 from numbers import Integral
 from os import PathLike
 from typing import Any, NamedTuple
@@ -10,7 +11,8 @@ from medppl.storage import archive, format1, format2
 from medppl.stream.state import State
 
 VERSION = 2
-READERS = {1: format1.upgraded, 2: dict}  # each returns the plain data of the newest version
+# Each returns the plain data of the newest version.
+READERS: dict[int, Callable[..., dict[str, Any]]] = {1: format1.upgraded, 2: dict}
 
 
 class Saved(NamedTuple):

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from decimal import Decimal
 from enum import Enum
 from typing import Any
+from uuid import UUID
 
 import numpy as np
 import pandas as pd
@@ -52,6 +53,8 @@ def to_data(value: Any, inner: Callable[[Any], Any]) -> Any:
             return {"interval": inner([value.left, value.right, value.closed])}
         case Decimal():
             return {"decimal": str(value)}
+        case UUID():
+            return {"uuid": str(value)}
         case bytes():
             return {"bytes": value.hex()}
     what = "a callable kernel" if callable(value) or hasattr(value, "function") else repr(value)
@@ -91,6 +94,8 @@ def from_data(node: Any, inner: Callable[[Any], Any]) -> Any:
             return pd.Interval(*inner(ends))
         case {"decimal": text}:
             return Decimal(text)
+        case {"uuid": text}:
+            return UUID(text)
         case {"bytes": text}:
             return bytes.fromhex(text)
     return node
