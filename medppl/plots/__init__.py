@@ -1,7 +1,8 @@
 """Figures for notebooks. Each draws on the axes `ax`, or on new ones, and returns them."""
 
 from medppl.plots.boundaries import boundary
-from medppl.plots.scores import calibration, score_densities
+from medppl.plots.columns import effects, risk
+from medppl.plots.scores import calibration
 from medppl.plots.streams import accuracy, weights
 from medppl.plots.validation import densities, errors
 
@@ -10,7 +11,8 @@ __all__ = [
     "boundary",
     "calibration",
     "densities",
+    "effects",
     "errors",
-    "score_densities",
+    "risk",
     "weights",
 ]

@@ -1,22 +1,33 @@
 """The decision boundary in a plane, with its uncertainty."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
 from scipy.special import ndtri
 
 from medppl import checks
-from medppl.adaptation.adapted import Correction
-from medppl.estimators.columns import column_names
-from medppl.estimators.predictor import Predictor
-from medppl.features.kernels import dense
+from medppl.ep.margins import Cavity
+from medppl.estimators.base import StreamingClassifier
+from medppl.estimators.predictor import Predictor, last_step
+from medppl.plots.slices import NUMBERS, Slices
 from medppl.plots.style import GREY, MARKERS, axes, colour, finish, literal, score_column
 from medppl.tables import labels
+from medppl.tables.schema import check_aligned
 
 GRID = 90
-MAX_POINTS = 3_000
+BAND = "#7B68A6"
+
+
+class Lead(NamedTuple):
+    """How far one class is ahead of the best other at each row: by the model's decision, in
+    posterior sds, and in some draws.
+    """
+
+    decision: np.ndarray
+    z: np.ndarray
+    draws: Sequence[np.ndarray]
 
 
 def boundary(
@@ -24,7 +35,7 @@ def boundary(
     X: Any,
     y: Any = None,
     *,
-    columns: Sequence[Any] = (0, 1),
+    columns: Sequence[Any] | None = None,
     label: Any = None,
     level: float = 0.95,
     draws: int = 10,
@@ -33,103 +44,99 @@ def boundary(
 ) -> Axes:
     """The mean boundary, the band where the score's interval holds 0, and posterior draws.
 
-    Rings mark the support points, the labelled rows on or inside the margin. Of more than 3,000
-    rows a sample is shown.
+    Without a likelihood the band is no calibrated uncertainty, and is hatched. Rings then mark the
+    support points, the labelled rows on or inside the margin. Of many rows a sample is shown.
 
     Parameters
     ----------
-    model : a classifier, an adapted one, or the result of `update`.
-    columns : the plane's two columns, by name or position. The others are held at their medians.
+    model : a classifier, an adapted one, a Pipeline that ends in one, or the result of `update`.
+    columns : the plane's two columns, by name or position; by default the first two of numbers.
+        The others are held at their median or commonest level.
     label : with more than two classes, the one whose boundary against the rest is drawn.
     level : the probability of the band's interval.
     """
-    if not 0 < level < 1:
-        raise ValueError(f"level must lie between 0 and 1; got {level!r}.")
-    is_classifier, rng = isinstance(model, Predictor), np.random.default_rng(seed)
-    rows = model._read(X) if is_classifier else checks.array("X", X, (None, len(model.mean)))
-    classes = model.classes_ if is_classifier else np.array([-1, 1])
-    codes = np.full(rows.shape[0], -1)
+    z, rng = ndtri(checks.tails(level)[1]), np.random.default_rng(seed)
+    clf, slices = last_step(model)[0], Slices.of(X, rng)
+    is_classifier = isinstance(clf, Predictor)
+    classes = clf.classes_ if is_classifier else np.array([-1, 1])
+    codes, k = np.full(slices.n_rows, -1), score_column(classes, label)
     if y is not None:
-        codes = labels.encode(*labels.read_labels(y, getattr(model, "unlabeled", None)), classes)
-        checks.same_length(rows.shape[0], len(codes))
-    shown = rng.permutation(len(codes))[:MAX_POINTS]
-    checks.fits("The plane", (GRID**2, rows.shape[1]), "Plot a model of fewer columns.")
-    rows, codes, k = dense(rows[shown]), codes[shown], score_column(classes, label)
+        codes = labels.encode(*labels.read_labels(y, getattr(clf, "unlabeled", None)), classes)
+        checks.same_length(slices.n_rows, len(codes))
+        check_aligned(X, y, "y")
+    codes, plane = codes[slices.shown], _plane(slices, columns)
+    points = np.column_stack([slices.numbers(j) for j in plane])
+    low, high = np.nanmin(points, axis=0), np.nanmax(points, axis=0)
+    margin = 0.08 * np.where(high > low, high - low, 1)
+    mesh = np.meshgrid(*np.linspace(low - margin, high + margin, GRID).T)
+    grid = slices.through(GRID**2, {j: each.ravel() for j, each in zip(plane, mesh, strict=True)})
+    lead = _lead(*last_step(model, grid), k, checks.count("draws", draws, least=0), rng)
 
-    names = column_names(X)
-    plane = [_position(each, names, rows.shape[1]) for each in columns]
-    if len(set(plane)) != 2:
-        raise ValueError(f"columns must name two different columns; got {columns!r}.")
-    points = rows[:, plane]
-    margin = 0.08 * np.where(np.ptp(points, axis=0) > 0, np.ptp(points, axis=0), 1)
-    mesh = np.meshgrid(*np.linspace(points.min(0) - margin, points.max(0) + margin, GRID).T)
-    grid = np.tile(np.median(rows, axis=0), (GRID**2, 1))
-    grid[:, plane] = np.column_stack([each.ravel() for each in mesh])
-
-    ax = axes(ax)
-    mean, variance = (each.reshape(GRID, GRID) for each in _latent(model, grid, k))
-    z = ndtri((1 + level) / 2)
-    ax.contourf(*mesh, mean / np.sqrt(variance + 1e-300), [-z, z], colors=GREY, alpha=0.2)
-    for scores in _score_draws(model, grid, k, checks.count("draws", draws, least=0), rng):
+    ax, hinged = axes(ax), not is_classifier or bool(clf.state_.calibration)
+    sureness, hatch = lead.z.reshape(GRID, GRID), "///" if hinged else None
+    band = ax.contourf(*mesh, sureness, [-z, z], colors=[(BAND, 0.13)], hatches=[hatch])
+    band.set(edgecolor=(BAND, 0.3), linewidth=0)
+    ax.contour(*mesh, sureness, [-z, z], colors=BAND, linewidths=1, linestyles="dashed")
+    for scores in lead.draws:
         ax.contour(*mesh, scores.reshape(GRID, GRID), [0], colors=GREY, linewidths=0.5, alpha=0.7)
-    ax.contour(*mesh, mean, [0], colors="black", linewidths=2)
+    ax.contour(*mesh, lead.decision.reshape(GRID, GRID), [0], colors="black", linewidths=2)
     ax.plot([], [], color="black", lw=2, label="mean boundary")
-    ax.fill([], [], color=GREY, alpha=0.2, label=f"{level:.0%} band")
-    if draws:
+    name = f"{level:.0%} band" + ", uncalibrated" * hinged
+    ax.fill([], [], fc=(BAND, 0.13), ec=BAND, ls="--", hatch=hatch, label=name)
+    if len(lead.draws):
         ax.plot([], [], color=GREY, lw=0.5, label="posterior draws")
 
-    across, up = points.T
     if np.any(codes < 0):
-        ax.scatter(
-            across[codes < 0], up[codes < 0], s=6, color=GREY, linewidths=0, label="unlabelled"
-        )
+        ax.scatter(*points[codes < 0].T, s=6, color=GREY, linewidths=0, label="unlabelled")
     for code in np.unique(codes[codes >= 0]):
         style: dict[str, Any] = {"color": colour(code), "marker": MARKERS[code % len(MARKERS)]}
-        here = codes == code
-        ax.scatter(across[here], up[here], s=20, zorder=3, label=literal(classes[code]), **style)
-    margins = labels.signs(codes, len(classes))[k] * _latent(model, rows, k)[0]
-    if np.any(support := (codes >= 0) & (margins <= 1)):
-        ax.scatter(
-            across[support], up[support], s=70, fc="none", ec="black", lw=0.6, label="support"
-        )
-    titles = [f"column {i}" if names is None else literal(names[i]) for i in plane]
+        ax.scatter(*points[codes == code].T, s=16, zorder=3, label=literal(classes[code]), **style)
+    if hinged:
+        scores = _mean_score(*last_step(model, slices.as_given(slices.frame)), k)
+        if np.any(support := (codes >= 0) & (labels.signs(codes, len(classes))[k] * scores <= 1)):
+            ax.scatter(*points[support].T, s=60, fc="none", ec="black", lw=0.6, label="support")
+    titles = map(slices.title, plane)
     return finish(ax, *titles, loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
 
 
-def _position(column: Any, names: np.ndarray | None, width: int) -> int:
-    if names is not None and column in names.tolist():
-        return names.tolist().index(column)
-    if column not in range(width):
-        raise ValueError(f"X has no column {column!r}.")
-    return int(column)
+def _plane(slices: Slices, columns: Sequence[Any] | None) -> list[int]:
+    numbers = [j for j in range(slices.frame.shape[1]) if slices.holds(j, NUMBERS)]
+    plane = numbers[:2] if columns is None else [slices.position(each) for each in columns]
+    if len(plane) != 2 or len(set(plane) & set(numbers)) != 2:
+        raise ValueError(
+            f"A boundary needs two different columns of numbers; got {columns or len(plane)!r}. "
+            "plots.risk shows one column of any kind."
+        )
+    return plane
 
 
-def _latent(model: Any, rows: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
+def _mean_score(model: Any, X: Any, k: int) -> np.ndarray:
     if isinstance(model, Predictor):
-        mean, variance = model._latent(rows)
-        return mean[:, k], variance[:, k]
-    return rows @ model.mean + model.intercept, model.score_variance(rows)
+        return model._latent(model._read(X)).mean[:, k]
+    return model.decision_function(X)
 
 
-def _score_draws(
-    model: Any, rows: np.ndarray, k: int, count: int, rng: np.random.Generator
-) -> np.ndarray:
-    """Draws of the score, a row each."""
+def _lead(model: Any, X: Any, k: int, count: int, rng: np.random.Generator) -> Lead:
+    if not isinstance(model, Predictor):  # MED's posterior, whose b is given
+        rows, mean = np.asarray(X, dtype=float), model.decision_function(X)
+        noise = rng.normal(size=(count, len(model.mean))) @ (rows @ model.gaussian.root).T
+        return Lead(mean, mean / np.sqrt(model.score_variance(rows) + 1e-300), list(mean + noise))
+    rows, state, drawn = model._read(X), model.state_, []
+    scores = model._latent(rows)
+    if isinstance(model, StreamingClassifier):
+        features, scores = state.features(rows), state.log_odds(scores)
+        each = (features @ weights.T for weights in state.belief.draws(rng, count))
+        drawn = [_ahead(state.log_odds(Cavity(f, 0 * f)).mean, k) for f in each]
+    variance = scores.variance[:, k]
+    if scores.mean.shape[1] > 1:
+        at = np.arange(len(variance))
+        rival = np.where(np.arange(scores.mean.shape[1]) == k, -np.inf, scores.mean).argmax(axis=1)
+        shared = scores.spread[at, k, rival] if scores.spread.ndim == 3 else 0
+        variance = variance + scores.variance[at, rival] - 2 * shared
+    z = _ahead(scores.mean, k) / np.sqrt(variance.clip(1e-300))
+    return Lead(_ahead(model._decisions(rows), k), z, drawn)
 
-    def around(posterior: Any, features: np.ndarray, count: int) -> np.ndarray:
-        p, root = features.shape[1], posterior.gaussian.root
-        deviations = rng.normal(size=(count, len(root))) @ root.T
-        b = posterior.intercept + deviations[:, p:].sum(axis=1, keepdims=True)  # MED's b is given
-        return (posterior.mean + deviations[:, :p]) @ features.T + b
 
-    if not isinstance(model, Predictor):
-        return around(model, rows, count)
-    ones = np.ones((1, len(model.state_.posteriors)))
-    corrections = getattr(model, "corrections", [Correction(model.state_, ones, 0 * ones)])
-    sizes = np.array([len(each.gain) for each in corrections])
-    parts = []
-    for each, n in zip(corrections, rng.multinomial(count, sizes / sizes.sum()), strict=True):
-        state, picked = each.state, rng.integers(len(each.gain), size=n)
-        scores = around(state.posteriors[k], state.features(state.scaler(rows))[0], int(n))
-        parts.append(each.gain[picked, k, None] * scores + each.offset[picked, k, None])
-    return np.vstack(parts)
+def _ahead(scores: np.ndarray, k: int) -> np.ndarray:
+    others = np.delete(scores, k, axis=1)
+    return scores[:, k] - (others.max(axis=1) if others.size else 0)

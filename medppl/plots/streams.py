@@ -6,15 +6,26 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
+from scipy.special import ndtri
 
-from medppl.estimators import history
-from medppl.estimators.base import StreamingClassifier
-from medppl.plots.style import BLUE, VERMILION, axes, colour, finish, literal, score_column
+from medppl import checks
+from medppl.estimators.predictor import last_step
+from medppl.plots.style import (
+    BLUE,
+    VERMILION,
+    axes,
+    colour,
+    finish,
+    literal,
+    position,
+    score_column,
+)
 
 
-def accuracy(clf: StreamingClassifier, *, window: int = 5, ax: Axes | None = None) -> Axes:
+def accuracy(clf: Any, *, window: int = 5, ax: Axes | None = None) -> Axes:
     """Each batch's accuracy before it was learned from, and the pooled accuracy of the last few."""
-    record, ax = clf.history_, axes(ax)
+    record, window = last_step(clf)[0].history_, checks.count("window", window)
+    ax = axes(ax)
     counts = record["n_labelled"].rolling(window, min_periods=1).sum()
     right = (
         (record["accuracy"].fillna(0) * record["n_labelled"]).rolling(window, min_periods=1).sum()
@@ -26,37 +37,43 @@ def accuracy(clf: StreamingClassifier, *, window: int = 5, ax: Axes | None = Non
 
 
 def weights(
-    clf: StreamingClassifier,
+    clf: Any,
     columns: Sequence[Any] | None = None,
     *,
     label: Any = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """A linear model's weights after each batch, with 95% intervals, per sd of each column.
+    """A linear model's weights after each batch, per sd of each column.
 
-    `columns` are names or positions among the first 50; by default the five largest weights.
-    With more than two classes, `label` picks one.
+    A model with a likelihood has 95% intervals. `columns` are names or positions among the first 50;
+    by default the five largest weights. With more than two classes, `label` picks one.
     """
-    state = clf.state_
-    if state.basis is not None:
-        raise ValueError("Only a linear model on dense or narrow rows has weights for its columns.")
-    recorded = history.weights(state)[:, :, score_column(state.classes, label)]
-    unit = state.scaler.weight[: recorded.shape[-1]]
-    mean, sd = recorded / np.where(unit > 0, unit, 1)
-    names = [f"column {i}" for i in range(len(unit))]
-    if state.feature_names is not None:
-        names = state.feature_names[: len(unit)].tolist()
+    state = last_step(clf)[0].state_
+    if state.features.basis:
+        raise ValueError("Only a linear model without a basis has weights for its columns.")
+    shape, encoding = state.history[-1].weights.shape, state.features.encoding
+    records = [
+        each for each in state.history if each.weights.shape == shape
+    ]  # since a class joined
+    k, names = score_column(state.classes, label), [*(state.schema.names or range(shape[-1]))]
+    own = np.minimum(np.searchsorted(encoding.source, range(shape[-1])), len(encoding) - 1)
+    unit = np.where(encoding.weight[own] > 0, encoding.weight[own], 1)
+    mean, sd = np.stack([each.weights[:, k] for each in records], axis=1) / unit
     if columns is None:
-        columns = np.argsort(-np.abs(mean[-1]))[:5].tolist()
-    if unknown := [each for each in columns if each not in names and each not in range(len(unit))]:
-        raise ValueError(f"{unknown[0]!r} is not among the first {len(unit)} columns.")
+        places = np.argsort(-np.abs(mean[-1]))[: min(5, np.isfinite(mean[-1]).sum())].tolist()
+    else:
+        places = [position(each, names[: shape[-1]]) for each in columns]
+    if pooled := [names[j] for j in places if np.isnan(mean[-1, j])]:
+        raise ValueError(f"Column {pooled[0]!r} has no single weight. See plots.effects.")
 
-    ax, batch = axes(ax), clf.history_.index
-    for order, each in enumerate(columns):
-        j = names.index(each) if each in names else each
-        ax.plot(batch, mean[:, j], ".-", color=colour(order), label=literal(names[j]))
-        low, high = mean[:, j] - 1.96 * sd[:, j], mean[:, j] + 1.96 * sd[:, j]
-        ax.fill_between(batch, low, high, color=colour(order), alpha=0.15, lw=0)
+    ax, batch = axes(ax), [each.batch for each in records]
+    for order, j in enumerate(places):
+        name = literal(names[j]) if state.schema.names else f"column {j}"
+        ax.plot(batch, mean[:, j], ".-", color=colour(order), label=name)
+        if not state.calibration:
+            ends = mean[:, j] + ndtri([[0.025], [0.975]]) * sd[:, j]
+            ax.fill_between(batch, *ends, color=colour(order), alpha=0.15, lw=0)
     ax.axhline(0, color="black", lw=0.6)
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
-    return finish(ax, "batch", "weight per sd of the column (95% interval)")
+    interval = " (95% interval)" * (not state.calibration)
+    return finish(ax, "batch", f"weight per sd of the column{interval}")

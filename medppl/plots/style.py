@@ -5,14 +5,16 @@ from typing import Any
 import matplotlib.pyplot as plt
 from matplotlib.axes import Axes
 
+from medppl.tables.labels import as_list, positions
+
 BLUE, ORANGE, GREEN, VERMILION, GREY = "#0072B2", "#E69F00", "#009E73", "#D55E00", "#777777"
 COLOURS = (BLUE, ORANGE, GREEN, "#CC79A7", "#56B4E9", VERMILION, "#000000")
 MARKERS = "o^sDvPX"
 
 
-def axes(ax: Axes | None) -> Axes:
+def axes(ax: Axes | None, height: float = 4) -> Axes:
     """The axes given, or new ones."""
-    return plt.subplots(figsize=(6, 4), layout="constrained")[1] if ax is None else ax
+    return plt.subplots(figsize=(6, height), layout="constrained")[1] if ax is None else ax
 
 
 def colour(index: int) -> str:
@@ -32,9 +34,23 @@ def finish(ax: Axes, xlabel: str, ylabel: str, **legend: Any) -> Axes:
     return ax
 
 
+def class_code(classes: Any, label: Any) -> int:
+    """A class's place among the classes."""
+    if (code := positions([label], classes)[0]) < 0:
+        raise ValueError(f"label must be one of the classes {as_list(classes)}; got {label!r}.")
+    return code
+
+
 def score_column(classes: Any, label: Any) -> int:
     """The column of scores for a class. Two classes have one column; more default to the first."""
-    names = classes.tolist()
-    if label is not None and label not in names:
-        raise ValueError(f"label must be one of the classes {names}; got {label!r}.")
-    return 0 if label is None or len(names) == 2 else names.index(label)
+    code = 0 if label is None else class_code(classes, label)
+    return 0 if len(classes) == 2 else code
+
+
+def position(column: Any, names: list[Any]) -> int:
+    """A column's place, from its name or else its position."""
+    if column in names:
+        return names.index(column)
+    if column not in range(len(names)):
+        raise ValueError(f"There is no column {column!r} among the {len(names)} to choose from.")
+    return int(column)
