@@ -68,7 +68,8 @@ def boundary(
     points = np.column_stack([slices.numbers(j) for j in plane])
     low, high = np.nanmin(points, axis=0), np.nanmax(points, axis=0)
     margin = 0.08 * np.where(high > low, high - low, 1)
-    mesh = np.meshgrid(*np.linspace(low - margin, high + margin, GRID).T)
+    start = np.where(low > 0, np.maximum(low - margin, low / 2), low - margin)  # may be logged
+    mesh = np.meshgrid(*np.linspace(start, high + margin, GRID).T)
     grid = slices.through(GRID**2, {j: each.ravel() for j, each in zip(plane, mesh, strict=True)})
     lead = _lead(*last_step(model, grid), k, checks.count("draws", draws, least=0), rng)
 
@@ -86,15 +87,18 @@ def boundary(
     if len(lead.draws):
         ax.plot([], [], color=GREY, lw=0.5, label="posterior draws")
 
+    def scatter(rows: np.ndarray, **style: Any) -> None:
+        ax.scatter(points[rows, 0], points[rows, 1], **style)
+
     if np.any(codes < 0):
-        ax.scatter(*points[codes < 0].T, s=6, color=GREY, linewidths=0, label="unlabelled")
+        scatter(codes < 0, s=6, color=GREY, linewidths=0, label="unlabelled")
     for code in np.unique(codes[codes >= 0]):
         style: dict[str, Any] = {"color": colour(code), "marker": MARKERS[code % len(MARKERS)]}
-        ax.scatter(*points[codes == code].T, s=16, zorder=3, label=literal(classes[code]), **style)
+        scatter(codes == code, s=16, zorder=3, label=literal(classes[code]), **style)
     if hinged:
         scores = _mean_score(*last_step(model, slices.as_given(slices.frame)), k)
         if np.any(support := (codes >= 0) & (labels.signs(codes, len(classes))[k] * scores <= 1)):
-            ax.scatter(*points[support].T, s=60, fc="none", ec="black", lw=0.6, label="support")
+            scatter(support, s=60, fc="none", ec="black", lw=0.6, label="support")
     titles = map(slices.title, plane)
     return finish(ax, *titles, loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
 

@@ -6,15 +6,27 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.dates import ConciseDateFormatter
 from matplotlib.ticker import LogLocator
 
 from medppl import checks
 from medppl.estimators.predictor import last_step
 from medppl.plots.slices import NUMBERS, TIMES, Slices
-from medppl.plots.style import BLUE, GREY, axes, class_code, colour, finish, literal, score_column
+from medppl.plots.style import (
+    BLUE,
+    GREY,
+    axes,
+    class_code,
+    class_name,
+    colour,
+    finish,
+    literal,
+    score_column,
+)
 
 MAX_EFFECTS = 40
 POINTS = 100
+DAY = pd.Timedelta(days=1)
 
 
 def effects(
@@ -65,7 +77,7 @@ def effects(
     ax.hlines(places, table["lower"], table["upper"], color=BLUE)
     ax.plot(table["mean"], places, "o", color=BLUE, ms=5)
     shown = clf.classes_[1 if len(clf.classes_) == 2 else k]
-    ax.set_xlabel(f"change in the log odds of {literal(shown)} ({level:.0%} interval)")
+    ax.set_xlabel(f"change in the log odds of {class_name(shown)} ({level:.0%} interval)")
     _add_odds_ratios(ax)
     return ax
 
@@ -103,7 +115,9 @@ def risk(
     codes = codes if label is None else [class_code(classes, label)]
 
     ax, given = axes(ax), [f"{name} = {value}" for name, value in at.items() if name != column]
-    where = np.arange(len(values)) if seen is None else np.asarray(values)
+    where, title = np.arange(len(values)) if seen is None else values, slices.title(j)
+    if isinstance(values, pd.TimedeltaIndex):
+        where, seen, title = values / DAY, seen / DAY, f"{title} (days)"
     for code in codes:
         order, name = len(ax.lines), [str(classes[code])] * (len(codes) > 1) + given[:3]
         style: dict[str, Any] = {"color": colour(order)}
@@ -116,11 +130,14 @@ def risk(
             ax.fill_between(x, *band[:, :, code], alpha=0.18, lw=0, **style)
     if seen is None:
         ax.set_xticks(where, [literal(each) for each in values])
+        ax.set_xlim(-0.5, len(values) - 0.5)
     else:
         ax.vlines(seen, 0, 0.02, color=GREY, lw=0.5, transform=ax.get_xaxis_transform())
+    if isinstance(values, pd.DatetimeIndex):
+        ax.xaxis.set_major_formatter(ConciseDateFormatter(ax.xaxis.get_major_locator(), values.tz))
     ax.set_ylim(0, min(1.05 * ax.dataLim.ymax, 1.0))
-    what = f"probability of {literal(classes[codes[0]])}" if len(codes) == 1 else "probability"
-    return finish(ax, slices.title(j), what + f" ({level:.0%} interval)" * (band is not None))
+    what = f"probability of {class_name(classes[codes[0]])}" if len(codes) == 1 else "probability"
+    return finish(ax, title, what + f" ({level:.0%} interval)" * (band is not None))
 
 
 def _named(table: pd.DataFrame, name: Any) -> np.ndarray:
@@ -141,7 +158,7 @@ def _add_odds_ratios(ax: Axes) -> None:
         top.set_ticks(np.log(ratios), [f"{ratio:g}" for ratio in ratios])
 
 
-def _range(slices: Slices, j: int) -> tuple[Any, np.ndarray | None]:
+def _range(slices: Slices, j: int) -> tuple[Any, Any]:
     """Values along column j, and those that X holds; or a column's levels, and None."""
     cells = slices.frame.iloc[:, j].dropna()
     if cells.empty:

@@ -8,7 +8,7 @@ from scipy.stats import beta
 
 from medppl import checks
 from medppl.estimators.predictor import last_step
-from medppl.plots.style import BLUE, GREY, axes, finish, literal
+from medppl.plots.style import BLUE, GREY, axes, class_name, finish
 from medppl.tables import labels
 from medppl.tables.schema import check_aligned
 
@@ -41,5 +41,5 @@ def calibration(clf: Any, X: Any, y: Any, *, bins: int = 10, ax: Axes | None = N
     ax.plot(ends, ends, "--", color=GREY, lw=1, label="perfect")
     ax.vlines(centre, lower, upper, color=BLUE, lw=1)
     ax.plot(centre, hits / n, "o-", color=BLUE, ms=4, label=type(clf).__name__)
-    what = f"class {literal(clf.classes_[1])}" if binary else "the predicted class"
+    what = class_name(clf.classes_[1]) if binary else "the predicted class"
     return finish(ax, f"probability of {what}", "observed frequency (95% interval)")

@@ -45,8 +45,8 @@ def weights(
 ) -> Axes:
     """A linear model's weights after each batch, per sd of each column.
 
-    A model with a likelihood has 95% intervals. `columns` are names or positions among the first 50;
-    by default the five largest weights. With more than two classes, `label` picks one.
+    A model with a likelihood has 95% intervals. `columns` are names or positions among the first
+    50; by default the five largest weights. With more than two classes, `label` picks one.
     """
     state = last_step(clf)[0].state_
     if state.features.basis:

@@ -27,6 +27,11 @@ def literal(name: Any) -> str:
     return f" {text}" if text.startswith("_") else text
 
 
+def class_name(label: Any) -> str:
+    """A class in a sentence, such as "ill" or "class 1"."""
+    return literal(label if isinstance(label, str) else f"class {label}")
+
+
 def finish(ax: Axes, xlabel: str, ylabel: str, **legend: Any) -> Axes:
     """Label the axes and add the legend."""
     ax.set(xlabel=xlabel, ylabel=ylabel)
