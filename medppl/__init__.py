@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from medppl.estimators.classifiers import BayesianSVC, MEDClassifier
     from medppl.estimators.comparison import compare
     from medppl.features.graph import knn_laplacian
+    from medppl.inference.claims import validate_model
     from medppl.inference.sampling import get_model, sample
     from medppl.inference.user_models import sample_model
     from medppl.inference.validation import validate
@@ -37,6 +38,7 @@ __all__ = [
     "sample_model",
     "update",
     "validate",
+    "validate_model",
 ]
 
 # Names load on first use, so that the closed forms never pay for JAX, ArviZ or scikit-learn.
@@ -56,6 +58,7 @@ _HOMES = {
     "sample_model": "inference.user_models",
     "update": "med.posterior",
     "validate": "inference.validation",
+    "validate_model": "inference.claims",
 }
 
 

@@ -73,3 +73,8 @@ def stream(clf, X, y, size, classes=(-1, 1)):
     for start in range(0, len(y), size):
         clf.partial_fit(X[start : start + size], y[start : start + size], classes=classes)
     return clf
+
+
+def failures(report):
+    """The names of the checks that did not pass."""
+    return set(report.table.index[~report.table["passed"]].get_level_values("check"))

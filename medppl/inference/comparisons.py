@@ -1,109 +1,129 @@
-"""Closed-form moments against MCMC's, with Monte Carlo errors from batch means."""
+"""A claim against NUTS's draws, with Monte Carlo errors from batch means.
 
+The draws come standardised, with axes (chain, draw, quantity): each is N(0, 1) if the claim holds.
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpyro.diagnostics import effective_sample_size, split_gelman_rubin
+from scipy.special import ndtri, stdtrit
 
-from medppl.algebra.design import with_ones
-from medppl.ep.hinge import EPPosterior
-from medppl.inference.draws import Draws
-from medppl.med.posterior import MEDPosterior
+from medppl.inference.report import Check
 
+LEVEL = 0.001  # the nominal chance that a right claim fails, over all comparisons together
+MAX_RHAT = 1.01
 MAX_DIRECTIONS = 100
 BATCHES_PER_CHAIN = 25
+TAILS = (0.01, 0.05, 0.95, 0.99)
 
 
 @dataclass(frozen=True)
-class Comparison:
-    """For a family of quantities: sampled less claimed values, and their Monte Carlo errors."""
+class Gaps:
+    """For some quantities: sampled less claimed values, with standard errors from `batches`."""
 
-    check: str
-    labels: list[str]
+    labels: Sequence[str]
     gaps: np.ndarray
     errors: np.ndarray
+    batches: int
+
+    def __add__(self, other: "Gaps") -> "Gaps":
+        gaps, errors = np.append(self.gaps, other.gaps), np.append(self.errors, other.errors)
+        return Gaps([*self.labels, *other.labels], gaps, errors, self.batches)
 
 
-def compare_med(
-    claim: MEDPosterior, draws: Draws, names: np.ndarray, rng: np.random.Generator
-) -> list[Comparison]:
-    """The means of θ, b, γ and λ, and θ's covariance."""
-    assert claim.batch is not None
-    sites, rows = draws.sites, draws.margin_rows
-    labels, values = _standardised(sites["theta"], claim, claim.batch.X, names, rng)
-    directions = _batches(values[..., len(names) :])
-    i, j = np.triu_indices(directions.shape[-1], k=1)
-    products = (directions.swapaxes(1, 2) @ directions)[:, i, j] / directions.shape[1]
-    pairs = [f"directions {a} and {b}" for a, b in zip(i, j, strict=True)]
-    second_moments = np.hstack([_batches(values**2).mean(axis=1) - 1, products])
-    found = [
-        _of_draws("theta mean", labels, values),
-        _of_batch_means("theta covariance", labels + pairs, second_moments),
-        _of_draws("b mean", ["b"], sites["b"][..., None] - claim.intercept),
-        _of_draws(
-            "gamma mean", [f"gamma[{r}]" for r in rows], sites["gamma"] - claim.gamma_mean[rows]
-        ),
-        _of_draws("lambda mean", ["lambda"], sites["lambda"][..., None] - claim.lambda_mean),
-    ]
-    return [each for each in found if each.labels]
+def means(labels: Sequence[str], values: np.ndarray, claim_draws: float = np.inf) -> Gaps:
+    """The means, which should be 0. A claim known only by `claim_draws` draws adds its error."""
+    batches = _batches(values).mean(axis=1)
+    variance = batches.var(axis=0, ddof=1) / len(batches) + values.var(axis=(0, 1)) / claim_draws
+    return Gaps(labels, batches.mean(axis=0), np.sqrt(variance) + 1e-300, len(batches))
 
 
-def compare_ep(
-    claim: EPPosterior, draws: Draws, names: np.ndarray, rng: np.random.Generator
-) -> list[Comparison]:
-    """The means of (θ, b) in units of EP's sds, and the sds relative to EP's."""
-    assert claim.batch is not None
-    joint = np.concatenate([draws.sites["theta"], draws.sites["b"][..., None]], axis=-1)
-    labels, values = _standardised(joint, claim, with_ones(claim.batch.X_labelled), names, rng)
-    variance = _of_draws("sd", labels, (values - values.mean(axis=(0, 1))) ** 2)
-    sd = np.sqrt(variance.gaps) + 1e-300
-    return [
-        _of_draws("mean", labels, values),
-        Comparison("sd", labels, sd - 1, variance.errors / (2 * sd)),
-    ]
+def spreads(labels: Sequence[str], values: np.ndarray, claim_draws: float = np.inf) -> Gaps:
+    """The sds, less the 1 that they should be."""
+    variance = means(labels, (values - values.mean(axis=(0, 1))) ** 2, claim_draws)
+    sd = np.sqrt(variance.gaps) + 1e-100
+    return Gaps(labels, sd - 1, variance.errors / (2 * sd), variance.batches)
 
 
-def n_batches(chains: int, draws: int) -> int:
-    """How many batch means stand behind each Monte Carlo error."""
-    return chains * min(BATCHES_PER_CHAIN, draws)
+def tails(labels: Sequence[str], values: np.ndarray, claim_draws: float = np.inf) -> Gaps:
+    """The mass beyond the claim's quantiles q, as a normal quantile's error over 1 + |q|.
 
-
-def _standardised(
-    values: np.ndarray,
-    claim: MEDPosterior | EPPosterior,
-    rows: np.ndarray,
-    names: np.ndarray,
-    rng: np.random.Generator,
-) -> tuple[list[str], np.ndarray]:
-    """What is N(0, 1) if the claim holds: each coordinate, then uncorrelated directions.
-
-    Up to MAX_DIRECTIONS dimensions the directions span everything. Beyond that they are random,
-    and half lie among the batch's rows, where the update acted.
+    That is the error that a mean and an sd would cause, were each out by this much.
     """
-    root, p = claim.gaussian.root, values.shape[-1]
-    axes = np.eye(p)
-    if p > MAX_DIRECTIONS:
-        axes = rng.normal(size=(p, MAX_DIRECTIONS))
+    found, least = [], 1 / values[..., 0].size
+    for level in TAILS:
+        at = [f"{label}, {level:.0%} quantile" for label in labels]
+        below = means(at, 1.0 * (values < ndtri(level)), claim_draws)
+        reached, size = ndtri(below.gaps.clip(least, 1 - least)), 1 + abs(ndtri(level))
+        errors = np.maximum(below.errors, least) * np.sqrt(2 * np.pi) * np.exp(reached**2 / 2)
+        found.append(Gaps(at, (reached - ndtri(level)) / size, errors / size, below.batches))
+    return sum(found[1:], found[0])
+
+
+def correlations(
+    labels: Sequence[str], values: np.ndarray, claimed: np.ndarray | None = None
+) -> Gaps:
+    """Each pair's mean product, against 0 or against that of the `claimed` draws."""
+    batches = _batches(values)
+    i, j = np.triu_indices(len(labels), k=1)
+    products = (batches.swapaxes(1, 2) @ batches)[:, i, j] / batches.shape[1]
+    gaps, variance = products.mean(axis=0), products.var(axis=0, ddof=1) / len(products)
+    if claimed is not None:
+        gaps -= (claimed.T @ claimed)[i, j] / len(claimed)
+        variance += ((claimed**2).T @ claimed**2)[i, j] / len(claimed) ** 2
+    pairs = [f"{labels[a]} and {labels[b]}" for a, b in zip(i, j, strict=True)]
+    return Gaps(pairs, gaps, np.sqrt(variance) + 1e-300, len(batches))
+
+
+def directions(
+    centred: np.ndarray, root: np.ndarray, rows: np.ndarray, rng: np.random.Generator
+) -> tuple[list[str], np.ndarray]:
+    """Draws less their claimed mean, along directions that N(0, SSᵀ) makes independent N(0, 1).
+
+    Up to MAX_DIRECTIONS dimensions these span everything. Beyond that they are random, and half
+    are scores of `rows`, where the data acted.
+    """
+    axes = np.eye(len(root))
+    if len(root) > MAX_DIRECTIONS:
+        axes = rng.normal(size=(len(root), MAX_DIRECTIONS))
         some = rows[rng.permutation(len(rows))[: MAX_DIRECTIONS // 2]]
         axes[:, : len(some)] = (some @ root).T
         axes = np.linalg.qr(axes).Q
-    centred = values - claim.gaussian.mean
-    parts = centred / np.linalg.norm(root, axis=1), centred @ np.linalg.solve(root.T, axes)
-    labels = [*(f"theta[{name}]" for name in names), "b"][:p]
-    return labels + [f"direction {i}" for i in range(axes.shape[1])], np.concatenate(parts, -1)
+    labels = [f"direction {i}" for i in range(axes.shape[1])]
+    return labels, centred @ np.linalg.solve(root.T, axes)
+
+
+def judged(found: dict[str, Gaps], level: float, tolerance: float | None = None) -> list[Check]:
+    """Each family's worst gap: in standard errors, or against `tolerance` plus those errors."""
+    rows, count = [], sum(len(each.labels) for each in found.values())
+    for name, each in found.items():
+        critical = -stdtrit(each.batches - 1, level / (2 * count))
+        gaps, limits = np.abs(each.gaps), (tolerance or 0) + critical * each.errors
+        worst = np.argmax(gaps / limits)
+        scale, unit = (each.errors[worst], "MCSE") if tolerance is None else (1, "sd")
+        gap, limit = gaps[worst] / scale, limits[worst] / scale
+        rows.append(Check(name, "mcmc", gap, limit, unit, gap <= limit, each.labels[worst]))
+    return rows
+
+
+def chain_checks(coordinates: np.ndarray, diverging: np.ndarray, least_ess: int) -> list[Check]:
+    """Whether the chains, in the coordinates that NUTS moved in, are good enough to judge by."""
+    with np.errstate(all="ignore"):  # a chain that never moved gives NaN, which does not pass
+        rhat = np.max(split_gelman_rubin(coordinates))
+        sizes = effective_sample_size(coordinates)
+    # NUTS can be so antithetic that the estimate overshoots and turns negative.
+    ess = np.min(np.where(sizes < 0, diverging.size, sizes))
+    return [
+        Check("R-hat", "chains", rhat, MAX_RHAT, "", rhat <= MAX_RHAT),
+        Check("ESS", "chains", ess, least_ess, "draws, at least", ess >= least_ess),
+        Check("divergences", "chains", diverging.sum(), 0, "", not diverging.any()),
+    ]
 
 
 def _batches(values: np.ndarray) -> np.ndarray:
     """Consecutive draws in equal batches, with axes (batch, draw, quantity)."""
     chains, draws, width = values.shape
-    count = n_batches(chains, draws)
-    length = chains * draws // count
-    return values[:, : length * count // chains].reshape(count, length, width)
-
-
-def _of_draws(check: str, labels: list[str], gaps: np.ndarray) -> Comparison:
-    return _of_batch_means(check, labels, _batches(gaps).mean(axis=1))
-
-
-def _of_batch_means(check: str, labels: list[str], means: np.ndarray) -> Comparison:
-    errors = means.std(axis=0, ddof=1) / np.sqrt(len(means))
-    return Comparison(check, labels, means.mean(axis=0), errors + 1e-300)
+    each = min(BATCHES_PER_CHAIN, draws)
+    return values[:, : draws // each * each].reshape(chains * each, draws // each, width)

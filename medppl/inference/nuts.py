@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from operator import itemgetter
 from typing import Any
@@ -11,8 +11,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro
 from jax.flatten_util import ravel_pytree
 from numpyro.infer import NUTS
+from numpyro.infer.util import log_density
 from tqdm import tqdm
 
 from medppl import checks
@@ -34,6 +36,19 @@ class Run:
         checks.count("draws", self.draws)
         checks.count("warmup", self.warmup, least=0)
         checks.count("chains", self.chains)
+
+
+@dataclass(frozen=True)
+class Draws:
+    """Each site's draws, with axes (chain, draw, ...), and the `coordinates` that NUTS moved in.
+
+    MED's "gamma" covers the labelled rows at `margin_rows`.
+    """
+
+    sites: dict[str, np.ndarray]
+    stats: dict[str, np.ndarray] = field(default_factory=dict)
+    coordinates: np.ndarray = field(default_factory=lambda: np.zeros(0))
+    margin_rows: np.ndarray = field(default_factory=lambda: np.zeros(0, dtype=int))
 
 
 @dataclass(frozen=True)
@@ -94,6 +109,12 @@ class Sampler:
         )
 
 
+def log_joint(model: Callable[..., Any], arguments: Any, sites: dict[str, Any]) -> jax.Array:
+    """The model's log density at `sites`, without NumPyro's checks, which cost every step."""
+    with numpyro.validation_enabled(False):
+        return log_density(model, (), arguments, sites)[0]
+
+
 def seeds(rng: np.random.Generator, count: int) -> np.ndarray:
     """`count` seeds for `key`."""
     return rng.integers(2**32, size=(count, 2), dtype=np.uint32)
@@ -130,14 +151,3 @@ def _advance(sampler: Sampler, warmup: int, together: bool, state: Any, data: An
         return jax.lax.fori_loop(0, n, iterate, (state, trace))
 
     return (jax.vmap(one) if together else one)(state)
-
-
-def padded_size(n: int, least: int) -> int:
-    """One of a few sizes no less than n, so that nearby sizes share a compiled sampler."""
-    power = max(least, 2 ** (n - 1).bit_length())
-    return power if power <= 256 else -(-n // (power // 8)) * (power // 8)
-
-
-def padded(values: np.ndarray, *shape: int) -> np.ndarray:
-    """The array with zeros appended up to `shape`."""
-    return np.pad(values, [(0, size - n) for size, n in zip(shape, values.shape, strict=True)])

@@ -1,41 +1,73 @@
-"""The result of `validate`, for a terminal and for a notebook."""
+"""The result of `validate` and `validate_model`, for a terminal and for a notebook."""
 
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from html import escape
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from medppl.inference.containers import InferenceData
-from medppl.inference.subject import Subject
 
 MEANINGS = {
-    "passed": "the closed form agrees with NUTS and meets every check",
+    "passed": "the closed form meets every check",
     "failed": "see the rows that did not pass",
     "inconclusive": "the chains are too poor to judge by; raise draws and warmup",
 }
+
+
+class Check(NamedTuple):
+    """A row of the report. `kind` is "exact", "mcmc" or "chains"."""
+
+    check: str
+    kind: str
+    value: float
+    limit: float
+    unit: str
+    passed: bool
+    where: str = ""
+
+    @classmethod
+    def exact(cls, check: str, value: float, limit: float, unit: str = "") -> "Check":
+        return cls(check, "exact", value, limit, unit, bool(value <= limit))
+
+
+class Marginals(NamedTuple):
+    """For plots: NUTS's draws (draw, quantity), from the claim's centre and in its sds.
+
+    `claimed` has the claim's own draws on that scale, unless it is Gaussian.
+    """
+
+    names: Sequence[str]
+    sampled: np.ndarray
+    claimed: np.ndarray | None = None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Report:
     """`table` has a row per check: its worst `value`, the `limit` on it, and `where` it arose.
 
-    `idata` holds the NUTS draws. For plots, `subject` is what they were compared with, and `theta`
-    has each class's draws in that posterior's own coordinates.
+    `covered` says what was checked, and `hints` point to the likely mistake. `idata` holds the NUTS
+    draws. `log_evidence` is log p(data), where a user's claim passed the density test in full.
     """
 
     table: pd.DataFrame
+    covered: str
+    hints: tuple[str, ...]
     idata: InferenceData
-    subject: Subject
-    theta: tuple[np.ndarray, ...]
+    marginals: Mapping[Hashable, Marginals]
+    log_evidence: float | None = None
 
     @property
     def status(self) -> str:
         """One of "passed", "failed" and "inconclusive". Exact checks fail whatever the chains."""
-        failing = set(self.table.loc[~self.table["passed"], "kind"])
-        if "chains" in failing and "exact" not in failing:
-            return "inconclusive"
-        return "failed" if failing else "passed"
+        failing = self.table.loc[~self.table["passed"], "kind"]
+        parts = failing.index.droplevel("check") if failing.index.nlevels > 1 else 0 * len(failing)
+        kinds = [set(kind) for _, kind in failing.groupby(np.broadcast_to(parts, len(failing)))]
+        if any("exact" in each or "chains" not in each for each in kinds):
+            return "failed"
+        return "inconclusive" if kinds else "passed"
 
     @property
     def passed(self) -> bool:
@@ -46,13 +78,37 @@ class Report:
         return self.passed
 
     def __repr__(self) -> str:
-        return f"{self._headline()}\n{self.table.to_string(float_format=_short)}"
+        return "\n".join([*self._lines(), self._shown().to_string(float_format=_short)])
 
     def _repr_html_(self) -> str:
-        return f"<p><b>{escape(self._headline())}</b></p>{self.table.to_html(float_format=_short)}"
+        headline, *rest = map(escape, self._lines())
+        text = "<br>".join([f"<b>{headline}</b>", *rest])
+        return f"<p>{text}</p>{self._shown().to_html(float_format=_short)}"
 
-    def _headline(self) -> str:
-        return f"Validation {self.status}: {MEANINGS[self.status]}."
+    def _lines(self) -> list[str]:
+        lines = [f"Validation {self.status}: {MEANINGS[self.status]}.", f"Covered: {self.covered}"]
+        lines += [f"Hint: {hint}" for hint in self.hints]
+        if len(self._shown()) < len(self.table):
+            lines += [f"Each check is shown at its worst; `table` has all {len(self.table)} rows."]
+        return lines
+
+    def _shown(self) -> pd.DataFrame:
+        """The table, or for many updates or classes each check's worst row."""
+        table = self.table
+        if table.index.nlevels == 1 or len(table) <= 40:
+            return table
+        ratios = (table["value"] / table["limit"]).fillna(0) ** np.where(
+            table["unit"].str.endswith("at least"), -1, 1
+        )
+        checks = table.index.get_level_values("check")
+        order = np.lexsort((-ratios, table["passed"], pd.factorize(checks)[0]))
+        return table.iloc[order[~checks[order].duplicated()]]
+
+
+def table_of(parts: Mapping[Hashable, Sequence[Check]], level: str = "") -> pd.DataFrame:
+    """The checks of one part; or of several, under an index `level` such as "class"."""
+    tables = [pd.DataFrame(checks).set_index("check") for checks in parts.values()]
+    return pd.concat(tables, keys=list(parts), names=[level]) if level else tables[0]
 
 
 def _short(value: float) -> str:

@@ -7,11 +7,10 @@ import numpy as np
 
 from medppl import checks
 from medppl.inference.containers import InferenceData
-from medppl.inference.density import density_of
-from medppl.inference.draws import Draws, all_margins, exact_draws, nuts_draws
-from medppl.inference.nuts import Run
+from medppl.inference.med_draws import model_arguments, all_margins, exact_draws, nuts_draws
+from medppl.inference.nuts import Draws, Run
 from medppl.inference.subject import Sites, Subject, pooled_statistics
-from medppl.models import semi_supervised_model
+from medppl.models import med_model, semi_supervised_model
 
 
 def sample(
@@ -61,7 +60,9 @@ def sample(
         joined = subject.joined(per_class)
         return {name: joined[name] for name in names if joined.get(name, np.zeros(0)).size} | scores
 
-    draw = nuts_draws if method == "nuts" else exact_draws
+    draw = (
+        nuts_draws if method == "nuts" else lambda p, r, g: exact_draws(p, (r.chains, r.draws), g)
+    )
     found = [draw(each, run, rng) for each in subject.posteriors]
     groups = {
         "posterior": group(subject.posteriors, found),
@@ -69,7 +70,9 @@ def sample(
     }
     if prior:
         priors = [each.before_update() for each in subject.posteriors]
-        groups["prior"] = group(priors, [exact_draws(each, run, rng) for each in priors])
+        groups["prior"] = group(
+            priors, [exact_draws(each, (chains, draws), rng) for each in priors]
+        )
         if np.isinf(priors[0].intercept_sd):
             groups["prior"].pop("b", None)
     return subject.to_arviz(groups)
@@ -95,9 +98,8 @@ def get_model(
     subject = Subject.of(posterior)
     if len(subject.posteriors) > 1:
         raise ValueError("There is a model for each class. Pass one of them: clf.posterior_[k].")
-    density = density_of(subject.posteriors[0])
     if X_new is None:
-        return density.model, density.model_arguments()
+        return med_model, model_arguments(subject.posteriors[0])
     if not subject.is_med:
         raise ValueError("X_new needs an MED posterior. For BayesianSVC, use medppl.adapt.")
     if reference is None:
@@ -106,7 +108,7 @@ def get_model(
         "X_new": subject.features(X_new)[0],
         "reference": checks.array("reference", reference, (None,)),
     }
-    return semi_supervised_model, density.model_arguments() | matching
+    return semi_supervised_model, model_arguments(subject.posteriors[0]) | matching
 
 
 def _kept_names(subject: Subject, var_names: Any, with_scores: bool) -> list[str]:

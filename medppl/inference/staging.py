@@ -34,6 +34,7 @@ class Staged:
 
     program: Program
     constants: list[Any]
+    shapes: Any  # of its results
 
     def map(self, xs: Any) -> Any:
         """The function at each entry along the first axis of `xs`, in NumPy arrays."""
@@ -93,4 +94,4 @@ def _staged(function: Callable[[Any], Any], example: Any) -> Staged:
     jaxpr = core.Jaxpr([], names + jaxpr.invars, jaxpr.outvars, steps, jaxpr.effects, unnamed)
     flat = core.jaxpr_as_fun(core.ClosedJaxpr(jaxpr, []))
     code = jax.jit(flat, keep_unused=True).lower(*constants, *jax.tree.leaves(example)).as_text()
-    return Staged(Program(code, jax.tree.structure(shapes), flat), constants)
+    return Staged(Program(code, jax.tree.structure(shapes), flat), constants, shapes)

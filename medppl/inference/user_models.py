@@ -43,7 +43,7 @@ def sample_model(
     shapes compile nothing. `nuts_options` go to `numpyro.infer.NUTS`.
     """
     run, rng = Run(draws, warmup, chains, progress), np.random.default_rng(seed)
-    groups = UserModel(model, arguments).sample(run, rng, log_likelihood, **nuts_options)
+    groups, _ = UserModel(model, arguments).sample(run, rng, log_likelihood, **nuts_options)
     return to_arviz(groups, {}, {})
 
 
@@ -67,6 +67,19 @@ class UserModel:
         sites = handlers.trace(given).get_trace(**self.arguments)
         return {name: site for name, site in sites.items() if site["type"] == "sample"}
 
+    def shapes(self) -> tuple[dict[str, tuple[int, ...]], list[str]]:
+        """The shape of each latent or deterministic site, and the names of the latent ones."""
+        names: list[str] = []
+
+        def values(seed: jax.Array) -> dict[str, Any]:
+            guess = handlers.substitute(self._seeded(), substitute_fn=init_to_uniform)
+            trace = handlers.trace(guess).get_trace(**self.arguments)
+            names[:] = [n for n, s in latent(trace).items() if not s["infer"].get("is_auxiliary")]
+            made = [name for name, site in trace.items() if site["type"] == "deterministic"]
+            return {name: trace[name]["value"] for name in names + made}
+
+        return {name: x.shape for name, x in stage(values, ANY_SEED[None]).shapes.items()}, names
+
     def log_density(self, values: Mapping[str, Any]) -> jax.Array:
         """log p(values, data), which is −∞ outside the support."""
         with numpyro.validation_enabled(False):
@@ -76,8 +89,8 @@ class UserModel:
 
     def sample(
         self, run: Run, rng: np.random.Generator, log_likelihood: bool, **options: Any
-    ) -> dict[str, Sites]:
-        """ArviZ's groups from a run of NUTS."""
+    ) -> tuple[dict[str, Sites], np.ndarray]:
+        """ArviZ's groups from a run of NUTS, and the unconstrained coordinates that it moved in."""
         strategy = options.pop("init_strategy", init_to_uniform)
         starts, observed = self._starts(strategy, run.chains, rng)
         width = sum(x[0].size for x in starts.values())
@@ -98,7 +111,7 @@ class UserModel:
         z = _unflattened(flat.reshape(-1, flat.shape[-1]), starts)
         groups = stage(outputs, z).map(z)
         groups = jax.tree.map(lambda x: x.reshape(*flat.shape[:2], *x.shape[1:]), groups)
-        return groups | {"sample_stats": stats, "observed_data": observed}
+        return groups | {"sample_stats": stats, "observed_data": observed}, flat
 
     def _seeded(self) -> Callable[..., Any]:
         return handlers.seed(self.model, key(ANY_SEED))

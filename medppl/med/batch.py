@@ -1,4 +1,4 @@
-"""One batch of rows, and the smoothness step that both update rules begin with."""
+"""One batch of rows, and the smoothness step that an update begins with."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -55,30 +55,24 @@ class Batch:
     def smooth(self, priors: list[Gaussian], beta: float) -> list[Gaussian]:
         """Each prior times exp(−β θᵀMθ): N(m, G⁻¹) with G = G₀ + 2βM and m = G⁻¹G₀μ₀.
 
-        Priors that share a root go on sharing one. Coordinates past the columns of X, such as
-        an intercept, are not penalised.
+        The priors differ only in their means.
         """
         if beta == 0 or self.laplacian is None:
             return priors
         X, laplacian = self.graph()
-        extra = len(priors[0].mean) - X.shape[1]
-        roots = {id(prior.root): prior.root for prior in priors}
         try:
             if 2 * len(X) <= X.shape[1]:
-                rows = np.sqrt(2 * beta) * np.pad(_factor(laplacian) @ X, ((0, 0), (0, extra)))
-                roots = {key: add_rows(root, rows) for key, root in roots.items()}
+                root = add_rows(priors[0].root, np.sqrt(2 * beta) * (_factor(laplacian) @ X))
             else:
-                penalty = 2 * beta * np.pad(self.roughness, (0, extra))
-                roots = {key: add_precision(root, penalty) for key, root in roots.items()}
+                root = add_precision(priors[0].root, 2 * beta * self.roughness)
         except np.linalg.LinAlgError:
             raise ValueError(
                 "The precision G₀ + 2βM is too ill-conditioned. Standardise X or lower beta."
             ) from None
         # m = μ₀ − G⁻¹ 2βMμ₀, which needs no G₀.
-        pulls = (-2 * beta * (laplacian @ (X @ prior.mean[: X.shape[1]])) @ X for prior in priors)
         return [
-            Gaussian(prior.mean, roots[id(prior.root)]).shifted(np.pad(pull, (0, extra)))
-            for prior, pull in zip(priors, pulls, strict=True)
+            Gaussian(prior.mean, root).shifted(-2 * beta * (laplacian @ (X @ prior.mean)) @ X)
+            for prior in priors
         ]
 
 

@@ -10,6 +10,7 @@ from medppl.algebra.design import Design, with_ones
 from medppl.algebra.gaussian import Gaussian
 from medppl.algebra.linalg import frozen, inverse_root, squared_norms
 from medppl.features.graph import knn_laplacian
+from medppl.med import optimality
 from medppl.med.batch import Batch, checked_laplacian
 from medppl.med.margins import MARGINS, MarginPrior, margin_prior
 from medppl.med.solver import solve_margins
@@ -136,28 +137,11 @@ class MEDPosterior:
         return scores, float(np.sum(tau * variance / (1 + tau * variance)))
 
     def residuals(self) -> dict[str, float]:
-        """How far each optimality condition is from holding.
-
-        With slack s_i = y_i E[f(x_i)] − E[γ_i], they are s ≥ 0, α_i s_i = 0, α ≥ 0, and for b
-        either yᵀα = 0 or b̂ = b₀ + σ²yᵀα. Where β was solved for, E[θᵀMθ] ≤ E[λ], with equality if
-        β > 0. Terms in α are relative to the largest α, and the last is relative to E[λ].
-        """
-        if self.previous is None or self.batch is None:
+        """How far each optimality condition is from holding; see `medppl.med.optimality`."""
+        if self.batch is None or self.previous is None:
             return {}
-        slack = self.y * (self.batch.X_labelled @ self.mean + self.intercept) - self.gamma_mean
-        moved = self.intercept - self.previous.intercept
-        imbalance = abs(self.y @ self.alpha - moved / self.intercept_sd**2)
-        scale = self.alpha.max(initial=0) or 1.0
-        found = {
-            "margin constraints": np.max(-slack, initial=0),
-            "complementary slackness": np.max(np.abs(self.alpha * slack), initial=0) / scale,
-            "alpha non-negative": np.max(-self.alpha, initial=0) / scale,
-            "label balance": imbalance / scale,
-        }
-        if self.beta_solved:
-            excess = _expected_roughness(self) / self.lambda_mean - 1
-            found["smoothness constraint"] = abs(excess) if self.beta > 0 else max(excess, 0)
-        return {name: abs(float(value)) for name, value in found.items()}
+        M = self.batch.roughness if self.beta_solved else None
+        return optimality.residuals(self, self.batch.X_labelled, M)
 
     def before_update(self) -> "MEDPosterior":
         """The last update's prior, with its γ and λ: the same batch with every multiplier at 0."""
@@ -314,7 +298,12 @@ def update_each(
     max_iter: int = MAX_ITER,
     margin: str = "exponential",
 ) -> list[MEDPosterior]:
-    """`update` on checked input, for several priors with a row of `signs` each."""
+    """`update` on checked input, for several priors with a row of `signs` each.
+
+    Labels never change G, so the priors share one covariance, and so do the results.
+    """
+    root = priors[0].gaussian.root
+    assert all(p.gaussian.root is root or np.array_equal(p.gaussian.root, root) for p in priors)
     if np.isinf(priors[0].intercept_sd) and signs.size and not np.ptp(signs, axis=1).all():
         raise ValueError(
             "The labelled rows are all of one class, or lack a class, and a flat intercept cannot "
@@ -322,17 +311,14 @@ def update_each(
             "or join this batch to another."
         )
     smoothed = batch.smooth([each.gaussian for each in priors], beta)
-    designs = {id(theta.root): Design(batch.X_labelled, theta.root) for theta in smoothed}
+    design, margins = Design(batch.X_labelled, smoothed[0].root), MARGINS[margin](C)
     posteriors = []
     for before, theta, y in zip(priors, smoothed, signs, strict=True):
         b0, sigma = before.intercept, before.intercept_sd
-        design = designs[id(theta.root)]
-        w, intercept, alpha = solve_margins(
-            design, theta.mean, b0, sigma, y, MARGINS[margin](C), max_iter
-        )
+        w, intercept, alpha = solve_margins(design, theta.mean, b0, sigma, y, margins, max_iter)
         posteriors.append(
             MEDPosterior(
-                Gaussian(theta.mean + theta.root @ w, theta.root),
+                Gaussian(theta.mean + design.root @ w, design.root),
                 intercept,
                 before.intercept_sd,
                 previous=before.centred_on(before.mean, b0),

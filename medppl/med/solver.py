@@ -147,7 +147,8 @@ def solve_margins(
             length == 1 and np.abs(alpha - linear).max() <= tolerance * alpha.max() / 10
         )
         if stationary and bias <= tolerance:
-            return Solution(w, float(b), alpha)
+            # The step's own α gives w = AᵀYα to rounding, however large the columns.
+            return Solution(w, float(b), linear.clip(0))
         if stationary or size <= bias:
             loss = _Loss(margin, alpha, loss.stiffness * 30)
             alpha, curvature = loss(margins)
@@ -192,12 +193,12 @@ def _dual_newton(
 
 
 def _first_stiffness(design: Design, C: float) -> float:
-    """ρ somewhat above the scale of α, which is 1/|a|² where rows are few enough to separate."""
-    if len(design.X) > 20 * len(design.root) and C <= 30:
-        return 1e12  # many rows and a mild C need no cap
-    if len(design.X) > 5 * len(design.root):
-        return 1000.0
-    return 100 / max(squared_norms(design.X[:50] @ design.root).mean(), 1e-3 / C)
+    """ρ somewhat above the scale of α, which is 1/|a|² where the rows can be separated."""
+    size = max(squared_norms(design.X[:50] @ design.root).mean(), 1e-3 / C)
+    # Many rows seldom separate. But should very long ones do so, α would be lost in rounding.
+    if len(design.X) <= 5 * len(design.root) or size > 1e5:
+        return 100 / size
+    return 1e12 if len(design.X) > 20 * len(design.root) and C <= 30 else 1000.0
 
 
 def _line_search(

@@ -1,6 +1,6 @@
 """The NumPyro models and factors. Nothing here imports the closed forms that they check."""
 
-from medppl.models.factors import hinge_factor, margin_factor, smoothness_factor
+from medppl.models.factors import hinge_factor, margin_factor, roughness_matrix, smoothness_factor
 from medppl.models.margins import margin_prior
 from medppl.models.med import med_model, semi_supervised_model
 from medppl.models.parzen import parzen_distance, parzen_factor
@@ -13,6 +13,7 @@ __all__ = [
     "med_model",
     "parzen_distance",
     "parzen_factor",
+    "roughness_matrix",
     "semi_supervised_model",
     "smoothness_factor",
     "svm_model",

@@ -37,6 +37,13 @@ def smoothness_factor(name: str, theta: Array, M: Any, beta: Any, lam: Any = 0.0
     factor(name, -beta * (roughness - lam))
 
 
+def roughness_matrix(X: np.ndarray, laplacian: Any, centred: bool = False) -> np.ndarray:
+    """M = XᵀLX. With `centred`, X is first less the mean of the rows that have a neighbour."""
+    if centred and (joined := laplacian.diagonal() != 0).any():
+        X = X - X[joined].mean(axis=0)
+    return X.T @ (laplacian @ X)
+
+
 def factor(name: str, terms: Any) -> None:
     """`numpyro.factor`, refused inside a plate that would count the terms more than once."""
     unit = _CountedOnce(terms)

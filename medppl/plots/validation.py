@@ -1,4 +1,4 @@
-"""The closed form against MCMC, from a validation report."""
+"""A closed form against its model, from a validation report."""
 
 from typing import Any
 
@@ -6,44 +6,63 @@ import numpy as np
 from matplotlib.axes import Axes
 from scipy.stats import norm
 
-from medppl.inference.report import Report
-from medppl.plots.style import BLUE, VERMILION, axes, finish, literal, score_column
+from medppl.inference.report import Marginals, Report
+from medppl.plots.style import BLUE, VERMILION, axes, finish, literal
 
-SMALLEST_SHOWN = 1e-3
+SMALLEST_SHOWN, LARGEST_SHOWN = 1e-3, 1e12
 
 
 def densities(report: Report, *, count: int = 6, label: Any = None, ax: Axes | None = None) -> Axes:
-    """The claimed density of θ's entries laid over NUTS's draws, for the `count` that fit worst.
+    """The claimed densities laid over NUTS's draws, for the `count` quantities that fit worst.
 
-    Each is in units of its claimed sd, from its claimed mean. With more than two classes, `label`
-    picks one.
+    Each is in units of its claimed sd, from its claimed centre. With more than two classes, `label`
+    picks one; by default it is the one that fits worst.
     """
-    classifier = report.subject.classifier
-    k = score_column(classifier.classes_, label) if classifier else 0
-    claim, draws = report.subject.posteriors[k], report.theta[k]
-    sd = np.linalg.norm(claim.gaussian.root[: len(claim.mean)], axis=1)
-    z = ((draws - claim.mean) / sd).reshape(-1, len(sd))
-    worst = np.argsort(-np.hypot(z.mean(axis=0), z.std(axis=0) - 1))[:count]
-    edges = np.linspace(min(z[:, worst].min(), -4), max(z[:, worst].max(), 4), 61)
+    options = list(report.marginals)
+    if label is not None and options != [None]:
+        if label not in options:
+            raise ValueError(f"label must be one of {options}; got {label!r}.")
+        options = [label]
+    shown = max((report.marginals[each] for each in options), key=lambda m: _misfit(m).max())
+    worst = np.argsort(-_misfit(shown))[:count]
+    low, high = np.quantile(shown.sampled[:, worst], [0.002, 0.998], axis=0)
+    edges = np.linspace(min(low.min(), -4), max(high.max(), 4), 61)
+    middles, smooth = (edges[1:] + edges[:-1]) / 2, np.linspace(edges[0], edges[-1], 400)
+
+    def heights(draws: np.ndarray) -> np.ndarray:
+        return np.histogram(draws, edges)[0] / (len(draws) * (edges[1] - edges[0]))
 
     ax = axes(ax)
     for row, j in enumerate(worst[::-1]):
-        heights, first = np.histogram(z[:, j], edges, density=True)[0], row == 0
+        x, curve = smooth, norm.pdf(smooth)
+        if shown.claimed is not None:
+            x, curve = middles, heights(shown.claimed[:, j])
+        bars, first = heights(shown.sampled[:, j]), row == 0
+        scale = 0.85 / max(bars.max(), curve.max())
         shading: dict[str, Any] = {"fill": True, "color": BLUE, "alpha": 0.45}
-        ax.stairs(row + 2 * heights, edges, baseline=row, label="NUTS" * first, **shading)
-        ax.plot(edges, row + 2 * norm.pdf(edges), color="black", lw=1, label="closed form" * first)
-    names = report.subject.coordinate_names[worst[::-1]]
-    ax.set_yticks(np.arange(len(worst)), [literal(name) for name in names])
+        ax.stairs(row + scale * bars, edges, baseline=row, label="NUTS" * first, **shading)
+        ax.plot(x, row + scale * curve, color="black", lw=1, label="closed form" * first)
+    ax.set_yticks(np.arange(len(worst)), [literal(shown.names[j]) for j in worst[::-1]])
     return finish(
-        ax, "distance from the claimed mean, in claimed sds", "entry of θ", loc="upper left"
+        ax, "distance from the claimed centre, in claimed sds", "quantity", loc="upper left"
     )
 
 
+def _misfit(marginals: Marginals) -> np.ndarray:
+    """How far each quantity's sampled quantiles lie from the claimed ones."""
+    levels = np.array([0.025, 0.5, 0.975])
+    claimed = norm.ppf(levels)[:, None]
+    if marginals.claimed is not None:
+        claimed = np.quantile(marginals.claimed, levels, axis=0)
+    return np.linalg.norm(np.quantile(marginals.sampled, levels, axis=0) - claimed, axis=0)
+
+
 def errors(report: Report, *, ax: Axes | None = None) -> Axes:
-    """Each check's worst error as a multiple of its limit, over all classes."""
+    """Each check's worst error as a multiple of its limit, over all classes or updates."""
     table = report.table[report.table["kind"] != "chains"]
-    ratios = (table["value"] / table["limit"]).groupby("check", sort=False).max()[::-1]
-    shown, rows = ratios.clip(SMALLEST_SHOWN, 1e12).to_numpy(), np.arange(len(ratios))
+    ratios = (table["value"] / table["limit"]).fillna(np.inf).where(table["value"] != 0, 0)
+    ratios = ratios.groupby("check", sort=False).max()[::-1]
+    shown, rows = ratios.clip(SMALLEST_SHOWN, LARGEST_SHOWN).to_numpy(), np.arange(len(ratios))
 
     ax = axes(ax)
     for chosen, name, marker, colour in (
@@ -54,6 +73,8 @@ def errors(report: Report, *, ax: Axes | None = None) -> Axes:
             ax.hlines(rows[chosen], SMALLEST_SHOWN, shown[chosen], color=colour, lw=1)
             ax.plot(shown[chosen], rows[chosen], marker, color=colour, ms=8, label=name)
     ax.axvline(1, color="black", ls="--", lw=1, label="limit")
-    ax.set(xscale="log", xlim=(SMALLEST_SHOWN / 2, max(2 * shown.max(), 500)))
-    ax.set_yticks(rows, ratios.index)
-    return finish(ax, f"error / limit (floored at {SMALLEST_SHOWN})", "check", loc="upper right")
+    ax.set_xscale("log")
+    ax.update_datalim([(SMALLEST_SHOWN, 0), (500, 0)])  # not set_xlim, so that panels can share it
+    ax.autoscale_view()
+    ax.set_yticks(rows, [literal(name) for name in ratios.index])
+    return finish(ax, f"error / limit (floored at {SMALLEST_SHOWN})", "check", loc="lower right")

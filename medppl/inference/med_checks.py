@@ -1,0 +1,144 @@
+"""Every check of one MED update, and the likely mistake when one fails."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from medppl.algebra.linalg import squared_norms
+from medppl.inference import comparisons, exact, med_draws
+from medppl.inference.containers import Sites
+from medppl.inference.nuts import Draws
+from medppl.inference.report import Check
+from medppl.inference.staging import stage
+from medppl.inference.user_models import UserModel
+from medppl.med.optimality import residuals
+from medppl.med.posterior import MEDPosterior
+from medppl.models import med_model
+
+
+def exact_checks(
+    claim: MEDPosterior, names: Sequence[str], tolerance: float, rng: np.random.Generator
+) -> tuple[list[Check], list[str]]:
+    """The density test and the optimality conditions, and hints. `names` are those of θ's entries.
+
+    The density holds for any α, right or wrong. Only the conditions show that α is right.
+    """
+    assert claim.previous is not None
+    arguments = med_draws.model_arguments(claim)
+    drawn = med_draws.exact_draws(claim, (exact.POINTS,), rng)
+    points = dict(drawn.sites)
+    if len(claim.y):
+        points["gamma"] = med_draws.all_margins(claim, drawn, rng)
+    if np.isinf([claim.intercept_sd, claim.previous.intercept_sd]).all():
+        points["b"] = np.full(exact.POINTS, claim.intercept)  # a flat b has no density
+
+    def log_q(at: Sites) -> np.ndarray:
+        theta = np.linalg.solve(claim.gaussian.root, (at["theta"] - claim.mean).T).T
+        b = (at["b"] - claim.intercept) / med_draws.intercept_sd(claim)
+        gamma = claim.gamma.logpdf(at["gamma"]).sum(axis=1) if len(claim.y) else 0
+        return gamma - (squared_norms(theta) + b**2) / 2 - at["lambda"] / claim.lambda_mean
+
+    log_p = stage(UserModel(med_model, arguments).log_density, points).map
+    density, _, hints = exact.density_test(log_p, log_q, points, list(points), tolerance)
+    conditions = residuals(claim, arguments["X"], arguments["M"])
+    rows = [density, *(Check.exact(name, x, tolerance) for name, x in conditions.items())]
+
+    if "theta" in hints or conditions["stationarity"] > tolerance:
+        hints["theta"] = " ".join(_theta_hints(claim, arguments, names, tolerance))
+    elif density.passed and not all(row.passed for row in rows):
+        hints["alpha"] = (
+            "The posterior follows from its multipliers, but they or b̂ are not the optimum. "
+            "Look at the dual, or at the solver's accuracy."
+        )
+    return rows, [hint for hint in hints.values() if hint]
+
+
+def _theta_hints(
+    claim: MEDPosterior, arguments: dict[str, Any], names: Sequence[str], tolerance: float
+) -> Iterator[str]:
+    """Write the claimed G and μ in terms of the model's own parts, where they are such sums."""
+    assert claim.previous is not None
+    before, S = claim.previous, claim.gaussian.root
+    whitened_prior = np.linalg.solve(before.gaussian.root, S)
+    # In the claim's whitened space, where its precision is I.
+    parts = {"G₀": whitened_prior.T @ whitened_prior}
+    if arguments["M"] is not None:
+        parts["βM"] = claim.beta * S.T @ arguments["M"] @ S
+    G = parts["G₀"] + 2 * parts.get("βM", 0)
+    ratios, axes = np.linalg.eigh(G)
+    worst = np.argmax(np.abs(np.log(np.abs(ratios))))
+    if abs(ratios[worst] - 1) > tolerance:
+        if np.ptp(ratios) < tolerance * ratios[0]:
+            yield f"The precision is {1 / ratios[0]:.4g} times the model's: a constant factor."
+        elif found := _as_sum(np.eye(len(S)), parts):
+            yield f"The precision is {found}, where the model's is G₀ + 2βM."
+        else:
+            shares = np.abs(S @ axes[:, worst]) / np.linalg.norm(S, axis=1)
+            mostly = ", ".join(names[j] for j in np.argsort(-shares)[:2])
+            yield f"Along a direction led by {mostly}, the variance is {ratios[worst]:.4g} times the model's."
+
+    pulls = {
+        "G⁻¹G₀μ₀": whitened_prior.T @ np.linalg.solve(before.gaussian.root, before.mean),
+        "G⁻¹XᵀYα": (claim.y * claim.alpha) @ arguments["X"] @ S,
+    }
+    parts = {name: np.linalg.solve(G, pull) for name, pull in pulls.items()}
+    mean, prior_mean = np.linalg.solve(S, np.column_stack([claim.mean, before.mean])).T
+    right = parts["G⁻¹G₀μ₀"] + parts["G⁻¹XᵀYα"]
+    if (gap := np.linalg.norm(mean - right)) > tolerance * min(1, np.linalg.norm(right)):
+        unsmoothed = {"μ₀": prior_mean, "G⁻¹XᵀYα": parts["G⁻¹XᵀYα"]}
+        if found := _as_sum(mean, parts) or _as_sum(mean, unsmoothed):
+            yield f"The mean is {found}, where the model's is G⁻¹G₀μ₀ + G⁻¹XᵀYα."
+        else:
+            yield f"The mean does not follow from α: it is {gap:.3g} sds from G⁻¹(G₀μ₀ + XᵀYα)."
+
+
+def _as_sum(target: np.ndarray, parts: dict[str, np.ndarray]) -> str:
+    """`target` written as a weighted sum of the named parts, or "" if it is none."""
+    parts = {name: part for name, part in parts.items() if part.any()}
+    weights = exact.combination(target, list(parts.values())) if parts else None
+    if weights is None:
+        return ""
+    terms = (f"{round(w, 4) + 0:g} · {name}" for w, name in zip(weights, parts, strict=True))
+    return " + ".join(terms)
+
+
+def link_check(given: MEDPosterior, before: MEDPosterior, tolerance: float) -> Check:
+    """How far the prior that an update was `given` lies from the posterior `before` it."""
+    S = before.gaussian.root
+    mean, shift = np.linalg.solve(S, np.column_stack([before.mean, given.mean - before.mean])).T
+    stretch = np.linalg.svdvals(np.linalg.solve(S, given.gaussian.root)) ** 2
+    sds = sorted([given.intercept_sd, before.intercept_sd])
+    gaps = {
+        "mean": np.linalg.norm(shift) / (min(1, np.linalg.norm(mean)) or 1),
+        "precision": np.abs(stretch - 1).max(),
+        "intercept": abs(given.intercept - before.intercept),
+        "intercept_sd": 0 if sds[0] == sds[1] else 1 - sds[0] / sds[1],
+    }
+    where = ", ".join(name for name, gap in gaps.items() if gap > tolerance)
+    return Check.exact("link", float(max(gaps.values())), tolerance)._replace(where=where)
+
+
+def moment_gaps(
+    claim: MEDPosterior, draws: Draws, names: Sequence[str], rng: np.random.Generator
+) -> dict[str, comparisons.Gaps]:
+    """NUTS against the claim: the means of θ, b, γ and λ, and θ's covariance."""
+    assert claim.batch is not None
+    sites, root, means = draws.sites, claim.gaussian.root, comparisons.means
+    centred = sites["theta"] - claim.mean
+    entries = centred / np.linalg.norm(root, axis=1)
+    labels, along = comparisons.directions(centred, root, claim.batch.X, rng)
+    squares = means(names, entries**2 - 1) + means(labels, along**2 - 1)
+    found = {
+        "theta mean": means(names, entries) + means(labels, along),
+        "theta covariance": squares + comparisons.correlations(labels, along),
+    }
+    # The rest are left out where the update leaves them at their priors.
+    if len(claim.y) and np.isfinite(claim.intercept_sd):
+        found["b mean"] = means(["b"], sites["b"][..., None] - claim.intercept)
+    if len(rows := draws.margin_rows):
+        gaps = sites["gamma"] - claim.gamma_mean[rows]
+        found["gamma mean"] = means([f"gamma[{row}]" for row in rows], gaps)
+    if claim.beta:
+        found["lambda mean"] = means(["lambda"], sites["lambda"][..., None] - claim.lambda_mean)
+    return found
