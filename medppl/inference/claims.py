@@ -64,8 +64,8 @@ def validate_model(
     groups, coordinates = user.sample(run, rng, False, **{"target_accept_prob": 0.9} | nuts_options)
     sampled = groups["posterior"]
 
-    rows, hints, log_evidence, tested = [], {}, None, []
-    if tolerance is None:
+    rows, log_evidence, tested, hints = [], None, list[str](), dict[str, str]()
+    if tolerance is None and (stated.marginals or set(names) == set(latents)):
         tested, points, log_p = _testable(
             user, stated, claimed, {n: sampled[n] for n in latents}, rng
         )
@@ -137,15 +137,13 @@ class _Claim:
         """log q of the sites `tested`; a guide is tested whole or not at all."""
 
         def of_marginals(values: dict[str, Any]) -> jax.Array:
-            return sum(jnp.sum(self.marginals[name].log_prob(values[name])) for name in tested)
+            return jnp.array([jnp.sum(self.marginals[n].log_prob(values[n])) for n in tested]).sum()
 
         return stage(of_marginals if self.marginals else self.guide.log_density, points).map
 
 
 def _in_float64(leaf: Any) -> Any:
-    return (
-        np.array(leaf, dtype=float) if jnp.issubdtype(np.result_type(leaf), np.floating) else leaf
-    )
+    return np.array(leaf, dtype=float) if np.asarray(leaf).dtype.kind == "f" else leaf
 
 
 def _testable(
@@ -168,8 +166,7 @@ def _testable(
         return bool(np.all(np.abs(change) < exact.TOLERANCE / 10))
 
     if not claim.marginals:
-        tested = list(sampled) if set(sampled) <= set(claimed) else []
-        return tested, {name: x[:POINTS] for name, x in claimed.items()}, log_p
+        return list(sampled), {name: x[:POINTS] for name, x in claimed.items()}, log_p
     tested = [n for n, q in claim.marginals.items() if n in sampled and independent(n, q.event_dim)]
     held = {name: np.repeat(x[:1], POINTS, axis=0) for name, x in a.items()}
     return tested, held | {name: claimed[name][:POINTS] for name in tested}, log_p

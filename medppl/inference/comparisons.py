@@ -73,7 +73,7 @@ def correlations(
     if claimed is not None:
         gaps -= (claimed.T @ claimed)[i, j] / len(claimed)
         variance += ((claimed**2).T @ claimed**2)[i, j] / len(claimed) ** 2
-    pairs = [f"{labels[a]} and {labels[b]}" for a, b in zip(i, j, strict=True)]
+    pairs = [f"{labels[a]} and {labels[b]}" for a, b in zip(i.tolist(), j.tolist(), strict=True)]
     return Gaps(pairs, gaps, np.sqrt(variance) + 1e-300, len(batches))
 
 
@@ -101,7 +101,7 @@ def judged(found: dict[str, Gaps], level: float, tolerance: float | None = None)
     for name, each in found.items():
         critical = -stdtrit(each.batches - 1, level / (2 * count))
         gaps, limits = np.abs(each.gaps), (tolerance or 0) + critical * each.errors
-        worst = np.argmax(gaps / limits)
+        worst = int(np.argmax(gaps / limits))
         scale, unit = (each.errors[worst], "MCSE") if tolerance is None else (1, "sd")
         gap, limit = gaps[worst] / scale, limits[worst] / scale
         rows.append(Check(name, "mcmc", gap, limit, unit, gap <= limit, each.labels[worst]))

@@ -40,11 +40,17 @@ def to_arviz(
         }
         dataset = xr.Dataset(labelled, attrs={"inference_library": "medppl"})
         datasets[group] = dataset.assign_coords(
-            {dim: np.asarray(coords.get(str(dim), range(n))) for dim, n in dataset.sizes.items()}
+            {dim: _storable(coords.get(str(dim), range(n))) for dim, n in dataset.sizes.items()}
         )
     if version("arviz").startswith("0."):
         return import_arviz().InferenceData(**datasets)
     return xr.DataTree.from_dict(datasets)
+
+
+def _storable(labels: Any) -> np.ndarray:
+    """Labels that NetCDF can hold: objects, such as enums and tuples, become text."""
+    labels = np.asarray(labels)
+    return np.array([str(each) for each in labels]) if labels.dtype == object else labels
 
 
 def _numbered(name: str, count: int) -> tuple[str, ...]:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from medppl.algebra.linalg import squared_norms
-from medppl.inference import comparisons, exact, med_draws
+from medppl.inference import comparisons, exact
 from medppl.inference.containers import Sites
 from medppl.inference.nuts import Draws
 from medppl.inference.report import Check
@@ -16,26 +16,33 @@ from medppl.med.optimality import residuals
 from medppl.med.posterior import MEDPosterior
 from medppl.models import med_model
 
+NOMINAL_INTERCEPT_SD = 1.0
+
+
+def intercept_sd(posterior: MEDPosterior) -> float:
+    """σ, or a nominal width in place of a flat prior's."""
+    return NOMINAL_INTERCEPT_SD if np.isinf(posterior.intercept_sd) else posterior.intercept_sd
+
 
 def exact_checks(
-    claim: MEDPosterior, names: Sequence[str], tolerance: float, rng: np.random.Generator
+    claim: MEDPosterior,
+    arguments: dict[str, Any],
+    points: Sites,
+    names: Sequence[str],
+    tolerance: float,
 ) -> tuple[list[Check], list[str]]:
-    """The density test and the optimality conditions, and hints. `names` are those of θ's entries.
+    """The density test at `points` drawn from the claim, the optimality conditions, and hints.
 
     The density holds for any α, right or wrong. Only the conditions show that α is right.
+    `arguments` are the model's, and `names` those of θ's entries.
     """
     assert claim.previous is not None
-    arguments = med_draws.model_arguments(claim)
-    drawn = med_draws.exact_draws(claim, (exact.POINTS,), rng)
-    points = dict(drawn.sites)
-    if len(claim.y):
-        points["gamma"] = med_draws.all_margins(claim, drawn, rng)
     if np.isinf([claim.intercept_sd, claim.previous.intercept_sd]).all():
-        points["b"] = np.full(exact.POINTS, claim.intercept)  # a flat b has no density
+        points = points | {"b": np.full(exact.POINTS, claim.intercept)}  # a flat b has no density
 
     def log_q(at: Sites) -> np.ndarray:
         theta = np.linalg.solve(claim.gaussian.root, (at["theta"] - claim.mean).T).T
-        b = (at["b"] - claim.intercept) / med_draws.intercept_sd(claim)
+        b = (at["b"] - claim.intercept) / intercept_sd(claim)
         gamma = claim.gamma.logpdf(at["gamma"]).sum(axis=1) if len(claim.y) else 0
         return gamma - (squared_norms(theta) + b**2) / 2 - at["lambda"] / claim.lambda_mean
 
@@ -76,7 +83,10 @@ def _theta_hints(
         else:
             shares = np.abs(S @ axes[:, worst]) / np.linalg.norm(S, axis=1)
             mostly = ", ".join(names[j] for j in np.argsort(-shares)[:2])
-            yield f"Along a direction led by {mostly}, the variance is {ratios[worst]:.4g} times the model's."
+            yield (
+                f"Along a direction led by {mostly}, the variance is {ratios[worst]:.4g} times "
+                "the model's."
+            )
 
     pulls = {
         "G⁻¹G₀μ₀": whitened_prior.T @ np.linalg.solve(before.gaussian.root, before.mean),
@@ -85,7 +95,7 @@ def _theta_hints(
     parts = {name: np.linalg.solve(G, pull) for name, pull in pulls.items()}
     mean, prior_mean = np.linalg.solve(S, np.column_stack([claim.mean, before.mean])).T
     right = parts["G⁻¹G₀μ₀"] + parts["G⁻¹XᵀYα"]
-    if (gap := np.linalg.norm(mean - right)) > tolerance * min(1, np.linalg.norm(right)):
+    if (gap := np.linalg.norm(mean - right)) > tolerance * np.minimum(1, np.linalg.norm(right)):
         unsmoothed = {"μ₀": prior_mean, "G⁻¹XᵀYα": parts["G⁻¹XᵀYα"]}
         if found := _as_sum(mean, parts) or _as_sum(mean, unsmoothed):
             yield f"The mean is {found}, where the model's is G⁻¹G₀μ₀ + G⁻¹XᵀYα."
@@ -110,7 +120,7 @@ def link_check(given: MEDPosterior, before: MEDPosterior, tolerance: float) -> C
     stretch = np.linalg.svdvals(np.linalg.solve(S, given.gaussian.root)) ** 2
     sds = sorted([given.intercept_sd, before.intercept_sd])
     gaps = {
-        "mean": np.linalg.norm(shift) / (min(1, np.linalg.norm(mean)) or 1),
+        "mean": np.linalg.norm(shift) / (np.minimum(1, np.linalg.norm(mean)) or 1),
         "precision": np.abs(stretch - 1).max(),
         "intercept": abs(given.intercept - before.intercept),
         "intercept_sd": 0 if sds[0] == sds[1] else 1 - sds[0] / sds[1],

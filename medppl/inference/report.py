@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from medppl.inference.containers import InferenceData
+from medppl.inference.nuts import Draws
 
 MEANINGS = {
     "passed": "the closed form meets every check",
@@ -44,6 +45,15 @@ class Marginals(NamedTuple):
     claimed: np.ndarray | None = None
 
 
+class Findings(NamedTuple):
+    """What the checks of one posterior found, and the draws that they rest on."""
+
+    rows: list[Check]
+    hints: list[str]
+    draws: Draws
+    marginals: Marginals
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Report:
     """`table` has a row per check: its worst `value`, the `limit` on it, and `where` it arose.
@@ -62,12 +72,12 @@ class Report:
     @property
     def status(self) -> str:
         """One of "passed", "failed" and "inconclusive". Exact checks fail whatever the chains."""
-        failing = self.table.loc[~self.table["passed"], "kind"]
-        parts = failing.index.droplevel("check") if failing.index.nlevels > 1 else 0 * len(failing)
-        kinds = [set(kind) for _, kind in failing.groupby(np.broadcast_to(parts, len(failing)))]
-        if any("exact" in each or "chains" not in each for each in kinds):
+        failing: dict[Hashable, set[str]] = {}
+        for place, kind in self.table.loc[~self.table["passed"], "kind"].items():
+            failing.setdefault(place[0] if isinstance(place, tuple) else None, set()).add(kind)
+        if any("exact" in each or "chains" not in each for each in failing.values()):
             return "failed"
-        return "inconclusive" if kinds else "passed"
+        return "inconclusive" if failing else "passed"
 
     @property
     def passed(self) -> bool:

@@ -4,13 +4,18 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from medppl import checks
-from medppl.inference.containers import InferenceData
-from medppl.inference.med_draws import model_arguments, all_margins, exact_draws, nuts_draws
+from medppl.estimators.predictor import last_step
+from medppl.features.kernels import Rows
+from medppl.inference import predictive
+from medppl.inference.conditional import Conditional
+from medppl.inference.containers import InferenceData, Sites
 from medppl.inference.nuts import Draws, Run
-from medppl.inference.subject import Sites, Subject, pooled_statistics
-from medppl.models import med_model, semi_supervised_model
+from medppl.inference.subject import Part, Subject, pooled_statistics
+from medppl.models import semi_supervised_model
+from medppl.tables.schema import row_labels
 
 
 def sample(
@@ -23,96 +28,113 @@ def sample(
     var_names: Sequence[str] | str | None = None,
     X: Any = None,
     prior: bool = False,
+    log_likelihood: bool = False,
+    posterior_predictive: bool = False,
     seed: int | None = 0,
     progress: bool = True,
 ) -> InferenceData:
-    """Draws from the posterior of the last update, given the one before, in ArviZ's container.
+    """Draws for ArviZ: of `BayesianSVC` given all kept rows, or of MED's last update.
 
     The sites are theta and b, and for MED gamma and lambda. A flat b is centred on b̂, with a
-    nominal sd of 1. A classifier without a basis reports theta and b in the columns' own units.
+    nominal sd of 1. A classifier without a basis reports theta and b in the columns' own units, and
+    a softmax measures them from their average over the classes.
 
     Parameters
     ----------
-    posterior : the result of `update`, or a fitted classifier.
+    posterior : the result of `update`, a fitted classifier, or a Pipeline that ends in one.
     method : "nuts" samples the NumPyro model, and "exact" the closed form (EP's Gaussian for
         `BayesianSVC`).
     draws, warmup, chains : the size of the run; `draws` and `warmup` are per chain.
     var_names : the sites to keep; all by default.
     X : rows at which to add draws of "score", and for a classifier of "probability". MED's score
         is xᵀθ + b̂.
-    prior : whether to add a group of draws from the last update's prior. It omits a flat b.
+    prior : whether to add a group of draws from the prior. It omits a flat b.
+    log_likelihood : whether to add each label's log probability, for `arviz.loo`, and the log
+        prior, for prior sensitivity.
+    posterior_predictive : whether to add labels drawn afresh for the labelled rows. Like the
+        observed ones, they are positions in `classes_`.
     progress : whether a run of more than a few seconds shows a bar.
     """
-    subject, run = Subject.of(posterior), Run(draws, warmup, chains, progress)
+    run, rng = Run(draws, warmup, chains, progress), np.random.default_rng(seed)
     checks.choice("method", method, ("nuts", "exact"))
+    index = None if X is None else row_labels(X)
+    posterior, X = last_step(posterior, X)
+    if hasattr(posterior, "_draws"):  # an adapted classifier has a model of its own
+        return posterior._draws(run, rng, var_names, X)
+    subject = Subject.of(posterior)
     names = _kept_names(subject, var_names, with_scores=X is not None)
-    n_margins = len(subject.posteriors[0].y) if "gamma" in names else 0
-    check_size(subject, run, n_margins + (0 if X is None else 3 * np.shape(X)[0]))
     rows = None if X is None else subject.features(X)
-    rng = np.random.default_rng(seed)
+    labels = _with_likelihood(subject) if log_likelihood or posterior_predictive else None
+    n_others = subject.parts[0].n_margins if "gamma" in names else 0
+    subject.check_size(run, n_others + (3 * len(rows[1]) if rows else 0))
+    if labels:
+        size = (log_likelihood + posterior_predictive, chains, draws, len(labels.problem.codes))
+        checks.fits("The draws for each labelled row", size, "Lower draws, or use medppl.compare.")
 
-    def group(posteriors: Sequence[Any], found: list[Draws]) -> Sites:
-        per_class = [dict(each.sites) for each in found]
-        scores = _score_draws(subject, posteriors, per_class, *rows, rng) if rows else {}
-        if n_margins:
-            for sites, each, drawn in zip(per_class, posteriors, found, strict=True):
-                sites["gamma"] = all_margins(each, drawn, rng)
-        joined = subject.joined(per_class)
-        return {name: joined[name] for name in names if joined.get(name, np.zeros(0)).size} | scores
+    def group(parts: Sequence[Part], found: list[Draws]) -> Sites:
+        pairs = list(zip(parts, found, strict=True))
+        sites = subject.joined([part.reported(each, names, rng) for part, each in pairs])
+        sites = {name: sites[name] for name in names if name in sites}
+        if rows:
+            weights = np.concatenate([part.weights(each.sites) for part, each in pairs], axis=2)
+            sites |= _scores(subject, weights, *rows, rng)
+        return sites
 
-    draw = (
-        nuts_draws if method == "nuts" else lambda p, r, g: exact_draws(p, (r.chains, r.draws), g)
-    )
-    found = [draw(each, run, rng) for each in subject.posteriors]
+    shape, parts = (chains, draws), subject.parts
+    found = [
+        p.nuts_draws(run, rng) if method == "nuts" else p.exact_draws(shape, rng) for p in parts
+    ]
     groups = {
-        "posterior": group(subject.posteriors, found),
+        "posterior": group(parts, found),
         "sample_stats": pooled_statistics([each.stats for each in found]),
     }
     if prior:
-        priors = [each.before_update() for each in subject.posteriors]
-        groups["prior"] = group(
-            priors, [exact_draws(each, (chains, draws), rng) for each in priors]
-        )
-        if np.isinf(priors[0].intercept_sd):
+        priors = [part.prior() for part in parts]
+        groups["prior"] = group(priors, [part.exact_draws(shape, rng) for part in priors])
+        if parts[0].has_flat_prior:
             groups["prior"].pop("b", None)
-    return subject.to_arviz(groups)
-
-
-def check_size(subject: Subject, run: Run, n_others: int) -> None:
-    """Refuse a run whose draws of θ and of `n_others` quantities per class would not fit."""
-    checks.fits(
-        "The draws",
-        (len(subject.posteriors), run.chains, run.draws, subject.rank + n_others),
-        "Lower draws, leave gamma out of var_names, or pass fewer rows as X.",
-    )
+    coords = {"row": index}
+    if labels:
+        problem, weights = labels.problem, labels.weights(found[0].sites)
+        groups["observed_data"], coords["labelled"] = {"y": problem.codes}, problem.names
+        if log_likelihood:
+            groups["log_likelihood"] = {"y": predictive.log_likelihood(problem, weights)}
+            groups["log_prior"] = predictive.log_prior(problem, weights)
+        if posterior_predictive:
+            groups["posterior_predictive"] = {"y": predictive.labels(problem, weights, rng)}
+    # An index that repeats, as over the batches of a stream, names no row: positions serve instead.
+    unique = {dim: x for dim, x in coords.items() if x is not None and pd.Index(x).is_unique}
+    return subject.to_arviz(groups, **unique)
 
 
 def get_model(
     posterior: Any, X_new: Any = None, reference: Any = None
 ) -> tuple[Callable[..., Any], dict[str, Any]]:
-    """The NumPyro model of the last update and its keyword arguments, for `MCMC`, `SVI` and so on.
+    """The NumPyro model behind `sample` and its keyword arguments, for `MCMC`, `SVI` and so on.
 
     With unlabelled rows `X_new`, an MED posterior gives `semi_supervised_model`. Its `reference`
     scores are by default the leave-one-out scores of the last batch's labelled rows.
     """
+    posterior, X_new = last_step(posterior, X_new)
     subject = Subject.of(posterior)
-    if len(subject.posteriors) > 1:
+    if len(subject.parts) > 1:
         raise ValueError("There is a model for each class. Pass one of them: clf.posterior_[k].")
+    model, arguments = subject.parts[0].model()
     if X_new is None:
-        return med_model, model_arguments(subject.posteriors[0])
-    if not subject.is_med:
+        return model, arguments
+    if isinstance(part := subject.parts[0], Conditional):
         raise ValueError("X_new needs an MED posterior. For BayesianSVC, use medppl.adapt.")
     if reference is None:
-        reference = subject.posteriors[0].leave_one_out()[0]
+        reference = part.posterior.leave_one_out()[0]
     matching = {
-        "X_new": subject.features(X_new)[0],
+        "X_new": subject.features(X_new)[0][:, :-1],
         "reference": checks.array("reference", reference, (None,)),
     }
-    return semi_supervised_model, model_arguments(subject.posteriors[0]) | matching
+    return semi_supervised_model, arguments | matching
 
 
 def _kept_names(subject: Subject, var_names: Any, with_scores: bool) -> list[str]:
-    sites = ["theta", "b", "gamma", "lambda"] if subject.is_med else ["theta", "b"]
+    sites = list(subject.parts[0].sites)
     if var_names is None:
         return sites
     names = [var_names] if isinstance(var_names, str) else list(var_names)
@@ -121,23 +143,28 @@ def _kept_names(subject: Subject, var_names: Any, with_scores: bool) -> list[str
     return names
 
 
-def _score_draws(
+def _with_likelihood(subject: Subject) -> Conditional:
+    part = subject.parts[0]
+    if not isinstance(part, Conditional) or part.problem.margin != "logistic":
+        raise ValueError(
+            "log_likelihood and posterior_predictive need a likelihood, which neither MED nor the "
+            'hinge has. Use BayesianSVC with its default, margin="logistic".'
+        )
+    return part
+
+
+def _scores(
     subject: Subject,
-    posteriors: Sequence[Any],
-    per_class: list[Sites],
-    features: np.ndarray,
+    weights: np.ndarray,
+    features: Rows,
     missed: np.ndarray,
     rng: np.random.Generator,
 ) -> Sites:
-    """f(x) for each draw. What the basis misses is added independently for each row."""
-    columns = []
-    for each, sites in zip(posteriors, per_class, strict=True):
-        b = each.intercept if subject.is_med else sites["b"][..., None]
-        columns.append(sites["theta"] @ features.T + b)
-    scores = np.stack(columns, axis=-1)
+    """f(x) for each draw. What the weights miss is added independently for each row."""
+    scores = predictive.scores(features, weights)
     if missed.any():
         scores += np.sqrt(missed)[:, None] * rng.normal(size=scores.shape)
-    found = {"score": scores if len(columns) > 1 else scores[..., 0]}
+    found = {"score": scores if subject.n_scores > 1 else scores[..., 0]}
     if subject.classifier:
-        found["probability"] = subject.classifier.state_.calibration.probabilities(scores)
+        found["probability"] = subject.classifier.state_.chances(scores)
     return found

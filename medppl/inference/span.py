@@ -1,70 +1,118 @@
 """A smaller problem for NUTS with the same answer, in a few sizes that share compiled code."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
+import jax
 import numpy as np
 import numpyro.distributions as dist
+from jax.experimental.sparse import BCSR
+from scipy import sparse
 
 from medppl.algebra.gaussian import Gaussian
-
-WORTH_REDUCING = 64
 
 
 @dataclass(frozen=True)
 class Span:
-    """Coordinates u for the part of θ that some rows can see. A priori, u has covariance I.
+    """Coordinates u = `readers` · θ for the part of θ that some rows can see. A priori, Cov(u) = I.
 
     Data reach θ only through their rows' scores, so the rest of θ keeps its prior and is drawn
-    directly. Idle coordinates, which no row sees, fill u up to a `padded_size`.
+    directly. Past `rank` come idle coordinates, which no row sees, up to a `padded_size`.
     """
 
     prior: Gaussian
     axes: np.ndarray  # orthonormal columns in the prior's whitened space, then columns of zeros
+    readers: np.ndarray
     rank: int
 
     @classmethod
-    def of(cls, prior: Gaussian, rows: np.ndarray) -> "Span":
+    def of(cls, prior: Gaussian, rows: np.ndarray, guesses: Sequence[np.ndarray]) -> "Span":
+        """Along the principal axes of the covariances with roots `guesses`, narrowest first."""
         p = len(prior.mean)
-        whole = len(rows) >= p or p <= WORTH_REDUCING
-        axes = np.eye(p) if whole else np.linalg.qr((rows @ prior.root).T).Q
-        rank = axes.shape[1]
-        return cls(prior, padded(axes, p, padded_size(rank, least=16)), rank)
+        axes = np.eye(p) if len(rows) >= p else np.linalg.qr((rows @ prior.root).T).Q
+        readers = np.linalg.solve(prior.root.T, axes).T
+        turn = np.linalg.svd(np.hstack([readers @ root for root in guesses]), full_matrices=False).U
+        turn = padded(turn[:, ::-1], len(turn), padded_size(len(turn), least=16))
+        return cls(prior, axes @ turn, turn.T @ readers, len(turn))
 
     @property
     def size(self) -> int:
-        return self.axes.shape[1]
+        return len(self.readers)
 
     def rows(self, X: np.ndarray) -> np.ndarray:
         """Rows whose products with u are the scores Xθ."""
         return X @ (self.prior.root @ self.axes)
 
-    def coordinates(self, theta: np.ndarray) -> np.ndarray:
-        """The u of a vector θ, or of each column of a matrix."""
-        return self.axes.T @ np.linalg.solve(self.prior.root, theta)
-
-    def distribution(self) -> dist.Distribution:
-        """The prior of u."""
-        return dist.Normal(self.coordinates(self.prior.mean), np.ones(self.size)).to_event(1)
-
-    def gaussian(self, theta: Gaussian) -> Gaussian:
-        """The distribution of u when θ has this one, with a square root of its own size."""
-        root = np.eye(self.size)
-        root[: self.rank, : self.rank] = lower_root(self.coordinates(theta.root)[: self.rank])
-        return Gaussian(self.coordinates(theta.mean), root)
+    def distribution(self, copies: tuple[int, ...] = ()) -> dist.Distribution:
+        """The prior of u, or of independent copies of it."""
+        return _white(self.readers @ self.prior.mean, copies)
 
     def theta(self, u: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """Draws of θ for draws of u."""
-        whitened = (u - self.coordinates(self.prior.mean)) @ self.axes.T
+        whitened = (u.reshape(-1, self.size) - self.readers @ self.prior.mean) @ self.axes.T
         if self.rank < len(self.axes):
             rest = rng.normal(size=whitened.shape)
             whitened += rest - (rest @ self.axes) @ self.axes.T
-        return self.prior.mean + whitened @ self.prior.root.T
+        return self.prior.mean + (whitened @ self.prior.root.T).reshape(*u.shape[:-1], -1)
+
+
+@dataclass(frozen=True)
+class Scaled:
+    """In place of a `Span`, for wide sparse rows: u = θ / `sd`, which keeps them sparse."""
+
+    mean: np.ndarray
+    sd: np.ndarray
+
+    @property
+    def size(self) -> int:
+        return len(self.sd)
+
+    rank = size
+
+    @property
+    def readers(self) -> sparse.csr_array:
+        return sparse.diags_array(1 / self.sd, format="csr")
+
+    def rows(self, X: sparse.csr_array) -> sparse.csr_array:
+        return X @ sparse.diags_array(self.sd, format="csr")
+
+    def distribution(self, copies: tuple[int, ...] = ()) -> dist.Distribution:
+        return _white(self.mean / self.sd, copies)
+
+    def theta(self, u: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        return u * self.sd
+
+
+def _white(mean: np.ndarray, copies: tuple[int, ...]) -> dist.Distribution:
+    mean = np.tile(mean, (*copies, 1))
+    return dist.Normal(mean, np.ones(mean.shape)).to_event(mean.ndim)
 
 
 def lower_root(root: np.ndarray) -> np.ndarray:
     """The Cholesky factor of SSᵀ, without forming that product and squaring its condition."""
     lower = np.transpose(np.linalg.qr(root.T, mode="r"))
     return lower * np.sign(lower.diagonal())
+
+
+def for_jax(X: Any) -> Any:
+    """Dense rows as they are, and sparse ones in JAX's sparse type."""
+    with jax.enable_x64(True):
+        return BCSR.from_scipy_sparse(X) if sparse.issparse(X) else X
+
+
+def padded_rows(arguments: dict[str, Any]) -> dict[str, Any]:
+    """A classifier's model arguments, with rows of no weight added up to a `padded_size`."""
+    X, tilt = arguments["X"], arguments["tilt"]
+    if sparse.issparse(X):
+        return arguments | {"X": for_jax(X)}
+    n = padded_size(len(X), least=128)
+    return arguments | {
+        "X": padded(X, n, X.shape[1]),
+        "y": padded(arguments["y"], n, fill=1),
+        "weights": padded(arguments["weights"], n),
+        "tilt": tilt if tilt is None else padded(tilt, n, *tilt.shape[1:]),
+    }
 
 
 def padded_size(n: int, least: int) -> int:

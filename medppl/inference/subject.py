@@ -1,102 +1,134 @@
 """What `sample` and `validate` are given, a posterior or a classifier, behind one interface."""
 
+from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from medppl import checks
-from medppl.ep.hinge import EPPosterior
-from medppl.inference.containers import InferenceData, to_arviz
+from medppl.estimators.base import StreamingClassifier
+from medppl.estimators.predictor import last_step
+from medppl.estimators.weights import Weights
+from medppl.features.kernels import Rows
+from medppl.inference.conditional import Conditional
+from medppl.inference.containers import InferenceData, Sites, to_arviz
+from medppl.inference.med_update import MEDUpdate
+from medppl.inference.nuts import Run
 from medppl.med.posterior import MEDPosterior
+from medppl.stream.conditioned import Conditioned
+from medppl.stream.sequential import Sequential
+from medppl.stream.state import State
 
-if TYPE_CHECKING:
-    from medppl.estimators.base import StreamingClassifier
-
-Sites = dict[str, np.ndarray]
+Part = MEDUpdate | Conditional
 
 
 @dataclass(frozen=True)
 class Subject:
-    """One posterior per class, and the classifier that they belong to, if any."""
+    """Independent parts, each with a NumPyro model, and their classifier, if any.
 
-    posteriors: tuple[Any, ...]
-    classifier: "StreamingClassifier | None" = None
+    There is a part for each class where classes are fitted against the rest, and else just one.
+    """
+
+    parts: Sequence[Part]
+    classifier: StreamingClassifier | None = None
 
     @classmethod
     def of(cls, model: Any) -> "Subject":
-        if isinstance(model, MEDPosterior | EPPosterior):
-            if model.batch is None:
+        match last_step(model)[0]:
+            case MEDPosterior() as posterior:
+                return cls([MEDUpdate.of(posterior)])
+            case StreamingClassifier() as classifier:
+                classifier = copy(classifier)  # the stream may go on
+                return cls(_parts(classifier.state_), classifier)
+            case Weights(state, k):
+                if len(parts := _parts(state)) < len(state.belief.mean):
+                    raise ValueError("The classes share one posterior. Pass the classifier itself.")
+                return cls([parts[k]])
+            case other:
                 raise ValueError(
-                    "This is a prior, with no update to sample or check. Call medppl.update first; "
-                    "sample(posterior, prior=True) then draws from the prior too."
+                    "Expected the result of medppl.update, an MEDClassifier, a BayesianSVC, or a "
+                    f"Pipeline that ends in one; got {type(other).__name__}."
                 )
-            return cls((model,))
-        from medppl.estimators.base import StreamingClassifier  # spares the closed forms its import
-
-        if not isinstance(model, StreamingClassifier):
-            raise ValueError(
-                "Expected the result of medppl.update, an MEDClassifier or a BayesianSVC; got "
-                f"{type(model).__name__}. For a Pipeline, pass its last step."
-            )
-        return cls(model.state_.posteriors, copy(model))  # a copy, since the stream may go on
 
     @property
-    def is_med(self) -> bool:
-        return isinstance(self.posteriors[0], MEDPosterior)
+    def n_scores(self) -> int:
+        return len(self.parts) * self.parts[0].shape[0]
 
     @property
     def rank(self) -> int:
-        return len(self.posteriors[0].mean)
+        return self.parts[0].shape[1]
 
     @property
-    def coordinate_names(self) -> np.ndarray:
-        """The names of θ's entries: the columns' where it weighs named columns, else numbers."""
-        state = self.classifier.state_ if self.classifier else None
-        if state is None or state.basis is not None or state.feature_names is None:
-            return np.arange(self.rank)
-        return state.feature_names.astype(str)
+    def coordinate_names(self) -> Sequence[Any]:
+        """The names of θ's entries: those of the effects where it weighs columns, else numbers."""
+        if state := self._linear_state:
+            return state.features.encoding.names(state.schema)
+        return range(self.rank)
 
-    def features(self, X: Any) -> tuple[np.ndarray, np.ndarray]:
-        """The rows in θ's coordinates, and the variance of their scores that θ leaves out."""
+    def check_size(self, run: Run, n_others: int) -> None:
+        """Refuse a run whose draws of θ and of `n_others` quantities per score would not fit."""
+        checks.fits(
+            "The draws",
+            (self.n_scores, run.chains, run.draws, self.rank + n_others),
+            "Lower draws, leave gamma out of var_names, or ask for fewer rows.",
+        )
+
+    def features(self, X: Any) -> tuple[Rows, np.ndarray]:
+        """The rows' features with a last column of ones, and the score variance that they miss."""
         if self.classifier is None:
             rows = checks.array("X", X, (None, self.rank))
-            return rows, np.zeros(len(rows))
-        state = self.classifier.state_
-        return state.features(state.scaler(self.classifier._read(X)))
+            return np.insert(rows, self.rank, 1, axis=1), np.zeros(len(rows))
+        state, rows = self.classifier.state_, self.classifier._read(X)
+        features = state.features.of_encoded(columns := state.features.encoding(rows))
+        return features, state.missed(rows, columns, features)
 
-    def joined(self, per_class: list[Sites]) -> Sites:
-        """The classes' draws side by side, with θ and b in the user's units where there are any."""
-        sites = {name: np.stack([each[name] for each in per_class], 2) for name in per_class[0]}
-        if self.classifier and self.classifier.state_.basis is None:
-            state = self.classifier.state_
-            sites["theta"], sites["b"] = state.in_user_units(sites["theta"], sites["b"])
-        return {name: x[:, :, 0] for name, x in sites.items()} if len(per_class) == 1 else sites
+    def joined(self, each: Sequence[Sites]) -> Sites:
+        """The parts' draws side by side, with θ and b in the user's units where there are any."""
+        sites = dict(each[0])
+        if len(each) > 1:
+            sites = {name: np.stack([part[name] for part in each], axis=2) for name in sites}
+        if state := self._linear_state:
+            weights = np.concatenate([sites["theta"], sites["b"][..., None]], axis=-1)
+            weights = state.features.encoding.in_user_units(weights)
+            sites["theta"], sites["b"] = weights[..., :-1], weights[..., -1]
+        return sites
 
     def to_arviz(self, groups: dict[str, Sites], **coords: Any) -> InferenceData:
         """The groups in ArviZ's container, with named dims and coords."""
-        each = ("class",) if len(self.posteriors) > 1 else ()
-        has_basis = self.classifier and self.classifier.state_.basis is not None
-        axis = "basis" if has_basis else "feature"
+        each = ("class",) if self.n_scores > 1 else ()
+        axis = "basis" if self.classifier and not self._linear_state else "feature"
         dims = {
             "theta": (*each, axis),
             "b": each,
             "lambda": each,
             "gamma": (*each, "labelled"),
+            "y": ("labelled",),
             "score": ("row", *each),
             "probability": ("row", "class"),
         }
         coords[axis] = self.coordinate_names
         if self.classifier:
             coords["class"] = self.classifier.classes_
-        return to_arviz({name: sites for name, sites in groups.items() if sites}, dims, coords)
+        return to_arviz(groups, dims, coords)
+
+    @property
+    def _linear_state(self) -> State | None:
+        """The classifier's state, if θ weighs its columns."""
+        state = self.classifier.state_ if self.classifier else None
+        return state if state and state.features.basis is None else None
 
 
-def pooled_statistics(per_class: list[Sites]) -> Sites:
-    """The sampler's statistics for the classes' independent runs, taken as one run."""
-    pools: dict[str, Any] = {"energy": np.sum, "n_steps": np.sum, "diverging": np.any}
-    return {
-        name: pools.get(name, np.mean)([each[name] for each in per_class], axis=0)
-        for name in per_class[0]
-    }
+def _parts(state: State) -> Sequence[Part]:
+    if isinstance(state, Conditioned):
+        return Conditional.each(state.problem(), state.belief)
+    assert isinstance(state, Sequential)
+    return [MEDUpdate.of(each) for each in state.posteriors]
+
+
+def pooled_statistics(each: Sequence[Sites]) -> Sites:
+    """The sampler's statistics for the parts' independent runs, taken as one run."""
+    pools: dict[str, Any] = {"diverging": np.any, "tree_depth": np.max}
+    pools |= {"acceptance_rate": np.mean, "step_size": np.mean}
+    return {name: pools.get(name, np.sum)([s[name] for s in each], axis=0) for name in each[0]}

@@ -1,20 +1,24 @@
-"""`validate`: does the closed form agree with NUTS on the model, and meet its constraints?"""
+"""`validate`: is a posterior of ours, or a claim about one, what its NumPyro model says it is?"""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from itertools import pairwise
+from typing import Any
 
 import numpy as np
+from tqdm import tqdm
 
 from medppl import checks
 from medppl.algebra.gaussian import Gaussian
-from medppl.inference import comparisons, exact, med_checks, med_draws
+from medppl.inference.comparisons import LEVEL
+from medppl.inference.containers import InferenceData
+from medppl.inference.med_checks import link_check
+from medppl.inference.med_update import MOST_MARGINS, MEDUpdate
 from medppl.inference.nuts import Draws, Run
-from medppl.inference.report import Check, Marginals, Report, table_of
-from medppl.inference.subject import Subject
+from medppl.inference.report import Check, Report, table_of
+from medppl.inference.subject import Subject, pooled_statistics
 from medppl.med.posterior import MEDPosterior, precision_root
-
-MED_DRAWS, MED_LEAST_ESS = 4000, 2000
+from medppl.tables.labels import as_list
 
 
 def validate(
@@ -31,71 +35,117 @@ def validate(
     seed: int | None = 0,
     progress: bool = True,
 ) -> Report:
-    """Check the last update against NUTS on its NumPyro model. See docs/validation.md.
+    """Check a posterior against its NumPyro model. See docs/validation.md.
 
-    For MED, moments must agree within Monte Carlo error, at a false-alarm level of 0.1% in all.
-    They would agree for any α, so the optimality conditions are checked too, exactly. EP is an
-    approximation, so its gaps to NUTS must be within `tolerance` plus Monte Carlo error.
+    An MED update gets the exact density test and its optimality conditions, and its moments must
+    agree with NUTS within Monte Carlo error, at a false-alarm level of 0.1% in all. `BayesianSVC`'s
+    EP is an approximation, so its gaps to NUTS on all kept rows must be within `tolerance` plus
+    Monte Carlo error.
 
     Parameters
     ----------
-    posterior : the result of `update`, or a fitted classifier.
+    posterior : the result of `update`; a list of such results, in order, to check each update and
+        each link of a stream; a fitted classifier; or a Pipeline that ends in one.
     mean, precision, alpha, intercept : your own μ, G, α and b̂ for an MED update, to be checked in
-        place of the posterior's. A claimed α also enters the sampled density.
-    tolerance : for MED's exact checks, 1e-4 by default; for EP, 0.15 sd in means and 15% in sds.
+        place of the posterior's. A claimed α also enters the model.
+    tolerance : for MED's exact checks, 1e-3 by default; for EP, 0.15 sd in means and 15% in sds.
     draws, warmup, chains : per chain, as for `sample`; 4,000 draws for MED and 1,000 for EP.
     """
-    run = Run(
-        checks.count("draws", MED_DRAWS if draws is None else draws, least=4),
-        warmup,
-        chains,
-        progress,
-    )
-    tolerance = exact.TOLERANCE if tolerance is None else tolerance
-    rng = np.random.default_rng(seed)
-    given = mean, precision, alpha, intercept
-    if isinstance(posterior, Sequence):
-        return _stream(posterior, run, tolerance, rng)
-    subject = Subject.of(posterior)
-    own = subject.posteriors[0]
-    found = _update(_claimed(own, *given), own, run, tolerance, comparisons.LEVEL, rng)
-    idata = subject.to_arviz(
-        {"posterior": found.draws.sites, "sample_stats": found.draws.stats},
-        labelled=found.draws.margin_rows,
-    )
+    stream = _checked_stream(posterior) if isinstance(posterior, list | tuple) else None
+    subject = Subject.of(stream[-1] if stream else posterior)
+    first, rng = subject.parts[0], np.random.default_rng(seed)
+    draws = first.default_draws if draws is None else draws
+    run = Run(checks.count("draws", draws, least=4), warmup, chains, progress)
+    tolerance = first.default_tolerance if tolerance is None else tolerance
+    checks.number("tolerance", tolerance, least=0)
+    subject.check_size(run, min(first.n_margins, MOST_MARGINS))
+    if any(value is not None for value in (mean, precision, alpha, intercept)):
+        if stream or len(subject.parts) > 1 or not isinstance(first, MEDUpdate):
+            raise ValueError("Claims need one MED posterior, such as clf.posterior_[k].")
+        claim = _claimed(first.posterior, mean, precision, alpha, intercept)
+        subject = replace(subject, parts=[replace(first, posterior=claim)])
+    names = [f"theta[{name}]" for name in subject.coordinate_names]
+    if stream:
+        return _stream_report(stream, subject, names, run, tolerance, rng)
+
+    parts: dict[Hashable, Any] = {None: subject.parts[0]}
+    if by_class := subject.classifier is not None and len(subject.parts) > 1:
+        parts = dict(zip(as_list(subject.classifier.classes_), subject.parts, strict=True))
+    found = {
+        k: p.findings(names, run, tolerance, LEVEL / len(parts), rng) for k, p in parts.items()
+    }
     return Report(
-        table_of({None: found.rows}), "x", tuple(found.hints), idata, {None: found.marginals}
+        table_of({k: each.rows for k, each in found.items()}, "class" if by_class else ""),
+        first.covered,
+        tuple(f"Class {k}: {h}" if by_class else h for k, f in found.items() for h in f.hints),
+        _in_arviz(subject, [each.draws for each in found.values()], rng),
+        {k: each.marginals for k, each in found.items()},
     )
 
 
-class Findings(NamedTuple):
-    rows: list[Check]
-    hints: list[str]
-    draws: Draws
-    marginals: Marginals
+def _checked_stream(stream: Sequence[Any]) -> Sequence[MEDPosterior]:
+    if not stream or not all(isinstance(each, MEDPosterior) for each in stream):
+        raise ValueError("A stream is a list of the results of medppl.update, oldest first.")
+    if len({len(each.mean) for each in stream}) > 1:
+        raise ValueError("The posteriors of a stream must all have the same number of features.")
+    if any(each.batch is None for each in stream[1:]):
+        raise ValueError("Only the first posterior of a stream may be a prior.")
+    if any(a.batch is b.batch and a is not b and (a.y != b.y).any() for a, b in pairwise(stream)):
+        raise ValueError("These are the classes of one update, not a stream. Pass the classifier.")
+    return stream
 
 
-def _update(claim, own, run, tolerance, level, rng):
-    names = [f"theta[{j}]" for j in range(len(claim.mean))]
-    rows, hints = med_checks.exact_checks(claim, names, tolerance, rng)
-    draws = med_draws.nuts_draws(replace(claim, gaussian=own.gaussian), run, rng)
-    rows += comparisons.judged(med_checks.moment_gaps(claim, draws, names, rng), level)
-    rows += comparisons.chain_checks(draws.coordinates, draws.stats["diverging"], MED_LEAST_ESS)
-    return Findings(rows, hints, draws, None)
+def _stream_report(
+    stream: Sequence[MEDPosterior],
+    subject: Subject,
+    names: list[str],
+    run: Run,
+    tolerance: float,
+    rng: np.random.Generator,
+) -> Report:
+    """Each update and link, by position. It keeps the draws of the first to fail, or the last."""
+    updates = {i: MEDUpdate.of(each) for i, each in enumerate(stream) if each.batch}
+    rows: dict[Hashable, list[Check]] = {}
+    hints, level, quiet = [], LEVEL / len(updates), replace(run, progress=False)
+    for i in tqdm(updates, "Updates", delay=3, leave=False, disable=not run.progress):
+        found = updates[i].findings(names, quiet, tolerance, level, rng)
+        if all(row.passed for each in rows.values() for row in each):
+            shown, kept = i, found
+        links = [link_check(updates[i].before, stream[i - 1], tolerance)] if i else []
+        rows[i] = links + found.rows
+        hints += [f"Update {i} did not start from entry {i - 1}." for x in links if not x.passed]
+        hints += [f"Update {i}: {hint}" for hint in found.hints]
+    covered = (
+        f"{len(updates)} updates, exactly and against NUTS, and {len(stream) - 1} links. The first "
+        f"one's prior is taken as given. The draws and plots are of update {shown}."
+    )
+    idata = _in_arviz(replace(subject, parts=[updates[shown]]), [kept.draws], rng)
+    return Report(table_of(rows, "update"), covered, tuple(hints), idata, {None: kept.marginals})
+
+
+def _in_arviz(subject: Subject, found: list[Draws], rng: np.random.Generator) -> InferenceData:
+    """NUTS's own draws. Classes that had different rows' margins sampled share no axis for γ."""
+    each = [part.reported(d, (), rng) for part, d in zip(subject.parts, found, strict=True)]
+    rows = found[0].margin_rows
+    if len(rows) and all(np.array_equal(draws.margin_rows, rows) for draws in found):
+        each = [sites | {"gamma": d.sites["gamma"]} for sites, d in zip(each, found, strict=True)]
+    stats = pooled_statistics([draws.stats for draws in found])
+    groups = {"posterior": subject.joined(each), "sample_stats": stats}
+    return subject.to_arviz(groups, labelled=rows)
 
 
 def _claimed(
     posterior: MEDPosterior, mean: Any, precision: Any, alpha: Any, intercept: Any
 ) -> MEDPosterior:
-    p = len(posterior.mean)
+    p, limit = len(posterior.mean), posterior.margin_prior.limit
     gaussian = Gaussian(
         posterior.mean if mean is None else checks.array("mean", mean, (p,)),
         posterior.gaussian.root if precision is None else precision_root(precision, p),
     )
-    alpha = (
-        posterior.alpha if alpha is None else checks.array("alpha", alpha, posterior.alpha.shape)
-    )
-    if np.any(np.abs(alpha) >= posterior.margin_prior.limit):
-        raise ValueError(f"alpha must stay below C = {posterior.C:g}, or γ's density is improper.")
+    alpha = posterior.alpha if alpha is None else checks.array("alpha", alpha, posterior.y.shape)
+    if np.any(np.abs(alpha) >= limit):
+        raise ValueError(
+            f"alpha must stay below C = {limit:g} in size, or γ's density is improper."
+        )
     b = posterior.intercept if intercept is None else checks.array("intercept", intercept, ())
     return replace(posterior, gaussian=gaussian, alpha=alpha, intercept=float(b))

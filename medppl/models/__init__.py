@@ -4,10 +4,11 @@ from medppl.models.factors import hinge_factor, margin_factor, roughness_matrix,
 from medppl.models.margins import margin_prior
 from medppl.models.med import med_model, semi_supervised_model
 from medppl.models.parzen import parzen_distance, parzen_factor
-from medppl.models.svm import svm_model
+from medppl.models.svm import logistic_model, softmax_model, svm_model
 
 __all__ = [
     "hinge_factor",
+    "logistic_model",
     "margin_factor",
     "margin_prior",
     "med_model",
@@ -16,5 +17,6 @@ __all__ = [
     "roughness_matrix",
     "semi_supervised_model",
     "smoothness_factor",
+    "softmax_model",
     "svm_model",
 ]

@@ -14,13 +14,18 @@ from jax import Array
 def margin_factor(name: str, scores: Any, y: Any, alpha: Any, gamma: Any = 0.0) -> None:
     """exp(Σ α_i (y_i f_i − γ_i)), for f = `scores`. Leaving out γ integrates it away."""
     check_shapes(np.shape(y), scores=scores, alpha=alpha, gamma=gamma)
-    factor(name, alpha * (_signs(y) * scores - gamma))
+    factor(name, alpha * (signs(y) * scores - gamma))
 
 
 def hinge_factor(name: str, scores: Any, y: Any, C: Any) -> None:
     """P(y_i f_i ≥ γ_i) = exp(−C max(0, 1 − y_i f_i)), for f = `scores` and 1 − γ_i ~ Exp(C)."""
     check_shapes(np.shape(y), scores=scores, C=C)
-    factor(name, -C * jnp.maximum(0, 1 - _signs(y) * scores))
+    factor(name, log_hinge(scores, signs(y), C))
+
+
+def log_hinge(scores: Any, y: Any, C: Any) -> Array:
+    """−C max(0, 1 − yf), for each row."""
+    return -C * jnp.maximum(0, 1 - y * scores)
 
 
 def smoothness_factor(name: str, theta: Array, M: Any, beta: Any, lam: Any = 0.0) -> None:
@@ -68,14 +73,14 @@ def check_shapes(shape: tuple[int, ...], **values: Any) -> None:
             raise ValueError(f"{name} must be one number{wanted}; got shape {np.shape(value)}.")
 
 
-def _signs(y: Any) -> Any:
+def signs(y: Any) -> Any:
     """Labels of ±1. Those that JAX is tracing cannot be refused, so a wrong one becomes NaN."""
     if isinstance(y, jax.core.Tracer):
         return jnp.where(jnp.abs(y) == 1, y, jnp.nan)
-    signs = np.asarray(y, dtype=float)
-    if len(wrong := signs[np.abs(signs) != 1]):
+    labels = np.asarray(y, dtype=float)
+    if len(wrong := labels[np.abs(labels) != 1]):
         raise ValueError(
             f"Labels in y must be +1 or -1; got {wrong[0]:g}. Recode 0 and 1 as 2 * y - 1, and "
             "leave out unlabelled rows."
         )
-    return signs
+    return labels

@@ -1,0 +1,67 @@
+"""What ArviZ needs to check and compare models with a likelihood, from draws of their weights.
+
+The weights have axes (chain, draw, score, feature), with the intercept last.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+from scipy.special import expit, log_softmax
+from scipy.stats import norm
+
+from medppl.features.kernels import Rows
+from medppl.inference.containers import Sites
+from medppl.models import roughness_matrix
+from medppl.stream.conditioned import Problem
+
+
+def scores(features: Rows, weights: np.ndarray) -> np.ndarray:
+    """f(x), with axes (chain, draw, row, score)."""
+    found = weights.reshape(-1, weights.shape[-1]) @ features.T
+    return found.reshape(*weights.shape[:3], -1).swapaxes(2, 3)
+
+
+def log_likelihood(problem: Problem, weights: np.ndarray) -> np.ndarray:
+    """w_i log P(y_i | f_i), with axes (chain, draw, row)."""
+
+    def of_log_odds(f: np.ndarray) -> np.ndarray:
+        if f.shape[-1] > 1:
+            return (
+                problem.weights * log_softmax(f, axis=-1)[:, np.arange(f.shape[1]), problem.codes]
+            )
+        margins = (2 * problem.codes - 1) * f[..., 0]
+        return problem.weights * (np.minimum(margins, 0) - np.log1p(np.exp(-np.abs(margins))))
+
+    return _for_each_row(problem, weights, of_log_odds)
+
+
+def labels(problem: Problem, weights: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """A class drawn for each row, with axes (chain, draw, row)."""
+
+    def of_log_odds(f: np.ndarray) -> np.ndarray:
+        if f.shape[-1] > 1:
+            return np.argmax(f + rng.gumbel(size=f.shape), axis=-1)
+        return (rng.random(f.shape) < expit(f))[..., 0].astype(int)
+
+    return _for_each_row(problem, weights, of_log_odds)
+
+
+def log_prior(problem: Problem, weights: np.ndarray) -> Sites:
+    """Each weight's log prior density, and the graph's term, which prior sensitivity scales."""
+    each = norm.logpdf(weights, problem.prior_mean, problem.prior_sd)
+    each = each if weights.shape[2] > 1 else each[:, :, 0]
+    found = {"theta": each[..., :-1], "b": each[..., -1]}
+    if problem.graph_features is not None:
+        M = roughness_matrix(problem.graph_features, problem.laplacian)
+        found["smoothness"] = -problem.beta * np.sum(weights * (weights @ M), axis=(2, 3))
+    return found
+
+
+def _for_each_row(
+    problem: Problem, weights: np.ndarray, function: Callable[[np.ndarray], np.ndarray]
+) -> np.ndarray:
+    """A function of the log odds (draw, row, score), a few draws at a time to spare memory."""
+    flat = problem.C * weights.reshape(1, -1, *weights.shape[2:])
+    blocks = np.array_split(flat, -(-flat.shape[1] // 16), axis=1)
+    found = np.concatenate([function(scores(problem.features, block)[0]) for block in blocks])
+    return found.reshape(*weights.shape[:2], -1)
