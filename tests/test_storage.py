@@ -22,7 +22,7 @@ from sklearn.metrics.pairwise import laplacian_kernel
 
 import medppl
 from medppl import BayesianSVC, MEDClassifier
-from medppl.storage import archive, format2
+from medppl.storage import archive, format1, format2
 
 SAVED = Path(__file__).parent / "saved"
 FILES = sorted(SAVED.glob("v*/*.medppl"))
@@ -133,6 +133,12 @@ def test_the_rows_of_an_old_warm_up_give_its_posterior(name):
     prior = state.inherited or state.prior.belief(state.features, evidence.labels)
     again, _ = prior.condition(state.features.of_encoded(evidence.sample.columns), evidence.labels)
     assert np.abs((again.mean - state.belief.mean) / np.sqrt(again.variance)).max() < 0.05
+
+
+def test_old_rows_come_back_with_their_ties(rng):
+    rows = rng.choice([0, 0, 1, 0.3], size=(50, 20))
+    centre, weight = rows.mean(axis=0), 1 / rows.std(axis=0)
+    assert_array_equal(format1._unscaled((rows - centre) * weight, centre, weight), rows)
 
 
 def test_the_schema_covers_every_field_and_is_written_down():

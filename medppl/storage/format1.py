@@ -82,7 +82,7 @@ def _memory(old: Data, weight: float) -> Data:
         rows, codes = reservoir["rows"], reservoir["codes"]
         names = np.full(len(codes), -1)  # their places in the stream were not recorded
         if not scaler["keeps_sparse"]:
-            rows = rows / np.where(scaler["weight"], scaler["weight"], 1) + scaler["centre"]
+            rows = _unscaled(rows, scaler["centre"], scaler["weight"])
     known, n_unlabelled = np.flatnonzero(codes >= 0), np.count_nonzero(codes < 0)
     n, n_labels, n_batches = len(known), int(old["class_counts"].sum()), int(old["history"][-1, 0])
     zeros = np.zeros((n, len(old["posteriors"])))
@@ -107,6 +107,14 @@ def _memory(old: Data, weight: float) -> Data:
         n_labels=n_labels,
         n_batches=n_batches,
     )
+
+
+def _unscaled(rows: np.ndarray, centre: np.ndarray, weight: np.ndarray) -> np.ndarray:
+    """The rows as they were read. Rounding makes a 0 a 0 again, and equal to those yet to come."""
+    raw = rows / np.where(weight, weight, 1) + centre
+    size = np.maximum(np.maximum(np.abs(raw), np.abs(centre)), 1e-280)
+    shift = 10 ** (14 - np.ceil(np.log10(size)))
+    return np.where(centre == 0, raw, np.round(raw * shift) / shift)
 
 
 def _features(old: Data, rows: Any, weight_sd: float) -> Data:
