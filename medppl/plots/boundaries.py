@@ -75,7 +75,7 @@ def boundary(
 
     ax, hinged = axes(ax), not is_classifier or bool(clf.state_.calibration)
     sureness, hatch = lead.z.reshape(GRID, GRID), "///" if hinged else None
-    band = ax.contourf(*mesh, sureness, [-z, z], colors=[(BAND, 0.13)], hatches=[hatch])
+    band = ax.contourf(*mesh, sureness, [-z, z], colors=[(BAND, 0.18)], hatches=[hatch])
     band.set(edgecolor=(BAND, 0.3), linewidth=0)
     ax.contour(*mesh, sureness, [-z, z], colors=BAND, linewidths=1, linestyles="dashed")
     for scores in lead.draws:
@@ -83,7 +83,7 @@ def boundary(
     ax.contour(*mesh, lead.decision.reshape(GRID, GRID), [0], colors="black", linewidths=2)
     ax.plot([], [], color="black", lw=2, label="mean boundary")
     name = f"{level:.0%} band" + ", uncalibrated" * hinged
-    ax.fill([], [], fc=(BAND, 0.13), ec=BAND, ls="--", hatch=hatch, label=name)
+    ax.fill([], [], fc=(BAND, 0.18), ec=BAND, ls="--", hatch=hatch, label=name)
     if len(lead.draws):
         ax.plot([], [], color=GREY, lw=0.5, label="posterior draws")
 
