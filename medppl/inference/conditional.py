@@ -24,6 +24,7 @@ from medppl.models import logistic_model, roughness_matrix, softmax_model, svm_m
 from medppl.stream.conditioned import Problem
 
 LEAST_ESS = 400
+LEAST_PATH = 1.5  # in posterior sds; a quarter turn, π/2, gives an independent draw
 COMPARED_ROWS = 50
 
 
@@ -100,10 +101,11 @@ class Conditional:
         sd = np.sqrt(np.where(np.arange(span.size) < span.rank, guess.contrasts()[1].T, 1))
         frame = {"centre": guess.mean.T, "sd": sd, "common_sd": common**-0.5}
 
-        # At the hinge's kinks the energy error falls slowly with the step, so short steps are dear.
-        sampler = Sampler(_Potential(self._function), 0.6 if self._function is svm_model else 0.7)
-        starts = rng.normal(size=(run.chains, sd.size))
-        z, stats = sampler.run({"arguments": arguments} | frame, starts, run, rng)
+        data, starts = {"arguments": arguments} | frame, rng.normal(size=(run.chains, sd.size))
+        for sampler in self._samplers:
+            z, stats = sampler.run(data, starts, run, rng)
+            if np.mean(stats["step_size"] * stats["n_steps"]) > LEAST_PATH:
+                break
         z = z.reshape(run.chains, run.draws, *sd.shape)
         weights = span.theta(_coordinates(z, frame), rng)
         return Draws(_sites(weights), stats, z[..., : span.rank].reshape(*z.shape[:2], -1))
@@ -169,6 +171,16 @@ class Conditional:
         if self.problem.margin == "exponential":
             return svm_model
         return softmax_model if self._class_axis else logistic_model
+
+    @property
+    def _samplers(self) -> list[Sampler]:
+        """The samplers to try, until one's paths are long enough to cross the posterior."""
+        potential = _Potential(self._function)
+        if self._function is logistic_model:
+            # The target is nearly N(0, I), where a longer path can circle and miss its U-turn.
+            return [Sampler(potential, 0.7, max_depth=3), Sampler(potential)]
+        # At the hinge's kinks the energy error falls slowly with the step, so short steps are dear.
+        return [Sampler(potential, 0.6 if self._function is svm_model else 0.8)]
 
     def _arguments(self, rows: Callable[[Rows], Rows]) -> dict[str, Any]:
         """The model's data, with the features mapped by `rows`."""
