@@ -1,96 +1,166 @@
 from dataclasses import replace
 
+import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import blobs, second_update, solve_dual, stream
+from helpers import MARGINS, blobs, failures, second_update, solve_dual, stream
 from sklearn.datasets import load_iris
 
 import medppl
 from medppl.algebra.gaussian import Gaussian
 
-
-def failures(report):
-    return set(report.table.index[~report.table["passed"]])
+EXACT_ONLY = {"draws": 4, "chains": 1}  # chains too short to fail anything
 
 
 @pytest.mark.parametrize(
     "settings",
-    [{}, {"intercept_sd": 10.0}, {"beta": 0.0}, {"beta": "solve", "nu": 5.0}, {"n": 20, "p": 150}],
+    [
+        {},
+        {"intercept_sd": 10.0, "margin": "laplace"},
+        {"margin": "gaussian", "beta": "solve", "nu": 5.0},
+        {"n": 14, "p": 150},
+    ],
 )
 def test_a_right_update_passes(rng, settings):
     report = medppl.validate(second_update(rng, **settings)[-1])
     assert report.passed, report
+    assert not report.hints
+    assert "last update alone" in report.covered
     assert ("smoothness constraint" in report.table.index) == ("nu" in settings)
+    assert ("b mean" in report.table.index) == ("intercept_sd" in settings)
 
 
-def test_an_independent_solution_passes_and_the_printed_dual_fails(rng):
-    *problem, posterior = second_update(rng)
-    for as_printed in (False, True):
-        mean, precision, alpha, b = solve_dual(*problem, as_printed=as_printed)
-        report = medppl.validate(
-            posterior, mean=mean, precision=precision, alpha=alpha, intercept=b
-        )
-        assert report.passed != as_printed
-    # Its moments agree with MCMC, as they would for any α.
-    assert failures(report) == {"margin constraints", "complementary slackness"}
+@pytest.mark.parametrize("margin", MARGINS)
+@pytest.mark.parametrize("as_printed", [False, True])
+def test_cvxpy_at_its_default_accuracy_passes_and_the_printed_dual_fails(rng, margin, as_printed):
+    *problem, posterior = second_update(rng, margin=margin)
+    solution = solve_dual(*problem, margin=margin, as_printed=as_printed, tight=False)
+    claim = dict(zip(("mean", "precision", "alpha", "intercept"), solution, strict=True))
+    report = medppl.validate(posterior, **claim, draws=1500)
+    # The printed dual's density is right, as it would be for any α.
+    wrong = {"margin constraints", "complementary slackness"}
+    assert failures(report) == (wrong if as_printed else set())
+    assert ("not the optimum" in repr(report)) == as_printed
 
 
-@pytest.mark.parametrize(("n", "p"), [(40, 5), (20, 150)])
-def test_wrong_moments_fail(rng, n, p):
-    before, *_, posterior = second_update(rng, n, p)
-    sd, last = np.sqrt(posterior.covariance.diagonal()), np.arange(p) == p - 1
-    stretch = np.where(last, 1.2**0.5, 1)
+def test_nuts_sees_wrong_moments_too(rng):
+    before, *_, posterior = second_update(rng)
+    sd = np.sqrt(posterior.covariance.diagonal())
     for check, claim in [
-        ("theta mean", {"mean": posterior.mean + 0.15 * sd * last}),
+        ("theta mean", {"mean": posterior.mean + 0.15 * sd * (np.arange(5) == 4)}),
         ("theta covariance", {"precision": (before.precision + posterior.precision) / 2}),
-        ("theta covariance", {"precision": posterior.precision / np.outer(stretch, stretch)}),
-        ("theta mean", {"alpha": 0.5 * posterior.alpha}),
     ]:
-        report = medppl.validate(posterior, **claim)
-        assert report.status == "failed"
-        assert check in failures(report)
+        assert {"density", check} <= failures(medppl.validate(posterior, **claim))
 
 
-@pytest.mark.parametrize("intercept_sd", [np.inf, 10.0])
-def test_an_intercept_off_by_a_hundredth_fails(rng, intercept_sd):
-    *_, posterior = second_update(rng, intercept_sd=intercept_sd)
-    report = medppl.validate(posterior, intercept=posterior.intercept + 0.01)
-    assert "margin constraints" in failures(report)
+@pytest.mark.parametrize(
+    ("n", "p", "scale"), [(40, 5, 1), (40, 5, 1e5), (14, 400, 1), (14, 400, 1e3)]
+)
+def test_an_error_of_one_percent_fails_at_any_size_and_scale(rng, n, p, scale):
+    X, y = blobs(rng, n, p, separation=3)
+    posterior = medppl.update(medppl.prior(p), scale * X, y)
+    mean, G, v = posterior.mean, posterior.precision, rng.normal(size=p)
+    v /= np.linalg.norm(v)
+    assert medppl.validate(posterior, **EXACT_ONLY).status == "inconclusive"
+    for claim in [
+        {"mean": mean + 0.01 * np.linalg.norm(mean) * v},
+        {"precision": G + 0.01 * np.outer(v, v)},
+        {"alpha": 0.99 * posterior.alpha},
+        {"intercept": posterior.intercept + 0.01},
+        {"alpha": 0 * posterior.alpha, "mean": 1.5 * mean, "intercept": 1.5 * posterior.intercept},
+    ]:
+        assert medppl.validate(posterior, **claim, **EXACT_ONLY).status == "failed", claim.keys()
+
+
+def test_the_report_names_the_likely_mistake(rng):
+    before, X, y, L, posterior = second_update(rng)
+    G, M, known = posterior.precision, X.T @ L @ X, ~np.isnan(y)
+    step = np.linalg.solve(G, (y[known] * posterior.alpha) @ X[known])
+    for claim, hint in [
+        ({"precision": 2 * G}, "precision is 2 times the model's"),
+        ({"precision": before.precision + 0.5 * M}, "1 · G₀ + 1 · βM"),
+        ({"precision": G + np.diag([0, 0, 5.0, 0, 0])}, "led by theta[2]"),
+        ({"mean": before.mean + step}, "1 · μ₀ + 1 · G⁻¹XᵀYα"),
+        ({"mean": posterior.mean - 2 * step}, "1 · G⁻¹G₀μ₀ + -1 · G⁻¹XᵀYα"),
+    ]:
+        assert hint in repr(medppl.validate(posterior, **claim, **EXACT_ONLY))
+
+
+def test_a_stream_is_checked_whole(rng):
+    posteriors = [medppl.prior(5)]
+    for _ in range(2):
+        posteriors.append(medppl.update(posteriors[-1], *blobs(rng, 30, 5), beta=0.5))
+    last, unlabelled = posteriors[-1], (rng.normal(size=(30, 5)), np.full(30, np.nan))
+    report = medppl.validate([*posteriors, medppl.update(last, *unlabelled, beta=0.5)], draws=1500)
+    assert report.passed, report
+    assert "3 updates" in report.covered
+    assert not {"margin constraints", "gamma mean"} & set(report.table.loc[3].index)
+
+    flipped = replace(last, gaussian=Gaussian(-last.mean, last.gaussian.root))
+    after = medppl.update(flipped, *unlabelled, beta=0.5)
+    table = medppl.validate([*posteriors, after], draws=1500).table
+    assert list(table.index[~table["passed"]]) == [(3, "link")]
+    report = medppl.validate([posteriors[1], flipped, after], **EXACT_ONLY)
     assert report.status == "failed"
+    assert report.hints[0].startswith("Update 1: The mean is -1 · G⁻¹G₀μ₀")
 
 
-def test_short_chains_are_inconclusive(rng):
-    report = medppl.validate(second_update(rng)[-1], draws=30)
-    assert report.status == "inconclusive"
-    assert not report.passed
+@pytest.mark.parametrize(
+    "settings", [{"forgetting": 0.05}, {"kernel": "rbf", "beta": 0.05}, {"margin": "exponential"}]
+)
+def test_a_bayesian_stream_passes_on_all_kept_rows(rng, settings):
+    X, y = blobs(rng, 200, 3, labelled=0.5)
+    report = medppl.validate(stream(medppl.BayesianSVC(max_rank=60, **settings), X, y, size=25))
+    assert report.passed, report
+    assert f"all {np.isfinite(y).sum()} kept labels" in report.covered
 
 
-@pytest.mark.parametrize("kernel", ["linear", "rbf"])
-def test_classifiers_pass_in_mid_stream(rng, Classifier, kernel):
-    clf = stream(Classifier(kernel, beta=0.05), *blobs(rng, 300, 3, labelled=0.5), size=25)
-    report = medppl.validate(clf)
+def test_a_softmax_passes(rng):
+    y = rng.integers(3, size=120)
+    report = medppl.validate(medppl.BayesianSVC().fit(rng.normal(size=(120, 3)) + np.eye(3)[y], y))
     assert report.passed, report
 
 
 def test_a_wrong_ep_posterior_fails(rng):
-    posterior = medppl.BayesianSVC().fit(*blobs(rng, 100, 3)).posterior_
-    right = posterior.gaussian
-    wide, moved = Gaussian(right.mean, 1.5 * right.root), right.shifted(right.precision[0] * 0.1)
-    assert failures(medppl.validate(replace(posterior, gaussian=wide))) == {"gap in sd"}
-    assert failures(medppl.validate(replace(posterior, gaussian=moved))) == {"gap in mean"}
+    clf = medppl.BayesianSVC().fit(*blobs(rng, 100, 3))
+    state, right = clf.state_, clf.state_.belief
+    for check, wrong in [
+        ("gap in sd", replace(right, root=1.5 * right.root)),
+        ("gap in mean", replace(right, mean=right.mean + 0.5 * right.root[:, 0])),
+    ]:
+        clf._state = replace(state, learners=(replace(state.learners[0], belief=wrong),))
+        assert failures(medppl.validate(clf)) == {check}
 
 
 def test_each_class_is_checked_and_names_stay_text():
     X, y = load_iris(return_X_y=True)
-    frame = pd.DataFrame(X, columns=[f"<i>{j}" for j in range(4)])
-    report = medppl.validate(medppl.MEDClassifier().fit(frame, np.array(["<script>", "b", "c"])[y]))
+    frame = pd.DataFrame(X[::2], columns=[f"<i>{j}" for j in range(4)])
+    clf = medppl.MEDClassifier().fit(frame, np.array(["<script>", "b", "c"])[y[::2]])
+    report = medppl.validate(clf, draws=1500)
     assert report.passed
     assert report.idata["posterior"]["theta"].dims == ("chain", "draw", "class", "feature")
     html = report._repr_html_()
     assert "&lt;script&gt;" in html
     assert "<script>" not in html
     assert "<i>" not in html
+    assert len(medppl.plots.densities(report, label="b").get_yticklabels()) == 4
+    with pytest.raises(ValueError, match="not a stream"):
+        medppl.validate(clf.posterior_)
+
+
+def test_the_plots_show_a_failure(rng):
+    *_, posterior = second_update(rng)
+    shift = 2 * np.sqrt(posterior.covariance[3, 3]) * (np.arange(5) == 3)
+    report = medppl.validate(posterior, mean=posterior.mean + shift, draws=1500)
+    ax = medppl.plots.densities(report, count=1)
+    assert ax.get_yticklabels()[0].get_text() == "theta[3]"
+    heights, edges, _ = ax.patches[0].get_data()
+    assert np.average(edges[1:], weights=heights) == pytest.approx(-2, abs=0.2)
+    ax = medppl.plots.errors(report)
+    past = next(line for line in ax.lines if line.get_label() == "past the limit")
+    assert {ax.get_yticklabels()[i].get_text() for i in past.get_ydata()} == failures(report)
+    plt.close("all")
 
 
 @pytest.mark.parametrize(
@@ -104,3 +174,9 @@ def test_each_class_is_checked_and_names_stay_text():
 def test_malformed_claims_are_refused(rng, claim, message):
     with pytest.raises(ValueError, match=message):
         medppl.validate(second_update(rng)[-1], **claim)
+
+
+@pytest.mark.parametrize("given", [[], [1], [medppl.prior(2)], medppl.prior(2), "model"])
+def test_what_holds_no_update_is_refused(given):
+    with pytest.raises(ValueError, match=r"medppl\.update"):
+        medppl.validate(given)

@@ -178,7 +178,7 @@ class Conditional:
         potential = _Potential(self._function)
         if self._function is logistic_model:
             # The target is nearly N(0, I), where a longer path can circle and miss its U-turn.
-            return [Sampler(potential, 0.7, max_depth=3), Sampler(potential)]
+            return [Sampler(potential, 0.6, max_depth=3), Sampler(potential)]
         # At the hinge's kinks the energy error falls slowly with the step, so short steps are dear.
         return [Sampler(potential, 0.6 if self._function is svm_model else 0.8)]
 

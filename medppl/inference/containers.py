@@ -11,6 +11,7 @@ import xarray as xr
 
 InferenceData: TypeAlias = Any  # arviz.InferenceData before ArviZ 1, and xarray.DataTree since
 Sites: TypeAlias = dict[str, np.ndarray]
+MOST_PLOTTED = 40  # ArviZ's default for plot.max_subplots
 
 
 def import_arviz() -> ModuleType:
@@ -24,10 +25,12 @@ def to_arviz(
     groups: Mapping[str, Mapping[str, np.ndarray]],
     dims: Mapping[str, tuple[str, ...]],
     coords: Mapping[str, Any],
+    aside: str = "",
 ) -> InferenceData:
     """Groups of arrays whose axes are chain, draw and then the variable's `dims`.
 
-    "observed_data" has no chain or draw.
+    "observed_data" has no chain or draw. ArviZ 1 refuses to plot a posterior of too many entries,
+    so in one that large the variable `aside` becomes a coordinate, which is read in the same way.
     """
     datasets = {}
     for group, variables in groups.items():
@@ -44,6 +47,9 @@ def to_arviz(
         )
     if version("arviz").startswith("0."):
         return import_arviz().InferenceData(**datasets)
+    entries = sum(x[0, 0].size for x in groups.get("posterior", {}).values())
+    if aside in groups.get("posterior", ()) and entries > MOST_PLOTTED:
+        datasets["posterior"] = datasets["posterior"].set_coords(aside)
     return xr.DataTree.from_dict(datasets)
 
 

@@ -104,7 +104,7 @@ def sample(
             groups["posterior_predictive"] = {"y": predictive.labels(problem, weights, rng)}
     # An index that repeats, as over the batches of a stream, names no row: positions serve instead.
     unique = {dim: x for dim, x in coords.items() if x is not None and pd.Index(x).is_unique}
-    return subject.to_arviz(groups, **unique)
+    return subject.to_arviz(groups, "gamma" if var_names is None else "", **unique)
 
 
 def get_model(

@@ -95,7 +95,9 @@ class Subject:
             sites["theta"], sites["b"] = weights[..., :-1], weights[..., -1]
         return sites
 
-    def to_arviz(self, groups: dict[str, Sites], **coords: Any) -> InferenceData:
+    def to_arviz(
+        self, groups: dict[str, Sites], aside: str = "gamma", **coords: Any
+    ) -> InferenceData:
         """The groups in ArviZ's container, with named dims and coords."""
         each = ("class",) if self.n_scores > 1 else ()
         axis = "basis" if self.classifier and not self._linear_state else "feature"
@@ -111,7 +113,7 @@ class Subject:
         coords[axis] = self.coordinate_names
         if self.classifier:
             coords["class"] = self.classifier.classes_
-        return to_arviz(groups, dims, coords)
+        return to_arviz(groups, dims, coords, aside)
 
     @property
     def _linear_state(self) -> State | None:
