@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from scipy.stats.distributions import rv_frozen
 
 MAX_ITER = 500
-LEAVE_ONE_OUT_REACH = 0.4  # in units of the margin
+LEAVE_ONE_OUT_REACH = 0.25  # in units of the margin, or of the scores' sd if that is less
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -120,14 +120,15 @@ class MEDPosterior:
         """
         assert self.batch is not None
         scores = self.batch.X_labelled @ self.mean + self.intercept
-        ends = self.y * scores + LEAVE_ONE_OUT_REACH * np.array([[-1], [1]])
+        reach = LEAVE_ONE_OUT_REACH * np.clip(scores.std() if len(scores) else 1, 1e-9, 1)
+        ends = self.y * scores + reach * np.array([[-1], [1]])
         margin = self.margin_prior
         most, least = margin.multiplier(np.maximum(margin.mean(0.0) - ends, 0))
         active = most > 0
         root = np.pad(self.gaussian.root, (0, 1))
         root[-1, -1] = min(self.intercept_sd, 100.0)
         design = Design(with_ones(self.batch.X_labelled[active]), root)
-        tau = (most - least)[active] / (2 * LEAVE_ONE_OUT_REACH)
+        tau = (most - least)[active] / (2 * reach)
         as_good_as_hard = 1e7 / (1 + squared_norms(design.X[:20] @ root).max(initial=0))
         tau = np.minimum(tau, as_good_as_hard)
         _, variance = design.cavities(tau, np.zeros(len(tau)))

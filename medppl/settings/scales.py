@@ -11,11 +11,12 @@ from medppl.settings.given import Given
 from medppl.settings.sample import Sample
 
 
-def hyperprior(features: Rows, block: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def hyperprior(features: Rows, block: np.ndarray, n_labels: float) -> tuple[np.ndarray, np.ndarray]:
     """The centre and sd of each block's log scale.
 
     A few weights say little of their scale, and must not shrink one another: alone, a column has
     a prior sd near 2 in log odds. Among many, each can matter less, and they can tell their scale.
+    Labels that are few for their columns cannot correct a scale that is too wide, so it is lower.
     """
     centre, sd = np.full(block.max() + 1, np.log(0.5)), np.ones(block.max() + 1)
     count = max(np.count_nonzero(block == 0), 1)
@@ -23,7 +24,8 @@ def hyperprior(features: Rows, block: np.ndarray) -> tuple[np.ndarray, np.ndarra
         length = np.sum(features.data**2) / max(features.shape[0], 1) - 1
         centre[0], sd[0] = np.log(2) - np.log(length if length > 0 else 1) / 2, 2.0
     else:
-        centre[0], sd[0] = np.log(2) - np.log(count) / 4, min(0.25 * np.sqrt(count), 1)
+        few = max(n_labels, 1) / (max(n_labels, 1) + 4 * count)
+        centre[0], sd[0] = np.log(2 * count**-0.25 * few**0.5), min(0.3 * np.sqrt(count), 1)
     return centre, sd
 
 
@@ -34,7 +36,7 @@ def choose_scales(
 
     The evidence's slope in log s is Σ (E[θ_j²] / s² − 1) over the block's weights.
     """
-    centre, sd = hyperprior(features, block)
+    centre, sd = hyperprior(features, block, sample.weights.sum())
     if shared:
         centre[0], sd[0] = np.log(shared), 0
     free = np.flatnonzero(np.isnan(given.sd))

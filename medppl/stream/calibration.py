@@ -25,6 +25,9 @@ class Calibration:
 
     Past two classes, `mixing` lets each class's log odds draw on the others' scores. A class that
     lies between two others has no good score against the rest, but theirs place it.
+
+    n held-out scores cannot vouch for a chance below 1/n, however wild a new score is. So the share
+    `doubt` of the probability is spread evenly over the classes.
     """
 
     slope: float
@@ -34,6 +37,7 @@ class Calibration:
     codes: np.ndarray
     weights: np.ndarray
     n_unused: int = 0
+    doubt: float = 0.0
 
     @classmethod
     def blank(cls, n_scores: int) -> "Calibration":
@@ -67,10 +71,8 @@ class Calibration:
             for a, b in zip(old, new, strict=True)
         )
         if (n_unused := self.n_unused + len(taken)) <= RENEWED * len(codes):
-            return Calibration(
-                self.slope, self.mixing, self.offset, scores, codes, weights, n_unused
-            )
-        return Calibration(*_fitted(scores, codes, weights), scores, codes, weights)
+            return replace(self, scores=scores, codes=codes, weights=weights, n_unused=n_unused)
+        return Calibration(*_fitted(scores, codes, weights), scores, codes, weights, 0, 1 / (len(codes) + 1))
 
 
 def _fitted(

@@ -66,14 +66,12 @@ class Context(NamedTuple):
     def chosen_for_hinge(self, encoding: Encoding, sample: Sample, C: float) -> Choice:
         """The same for a rule without a likelihood, which has no evidence of its own.
 
-        A linear model's weights have a prior sd of 1. A kernel's is the logistic model's, with the
-        same cost for a score: a hinge of rate C on f acts like the logistic on 2f, at C/2 a row.
+        It takes the logistic model's prior, scaled so that a score has the same cost:
+        a hinge of rate C on f acts like the logistic on 2f, at C/2 a row.
         """
         options = self.options
-        if options.kernel == "linear" and len(encoding) <= options.widest:
-            options = replace(options, prior_sd=options.prior_sd or 1.0)
         features, prior, _ = self._chosen(encoding, sample, replace(options, intercept_sd=None))
-        factor = 1.0 if options.prior_sd or options.priors else FUDGE / np.sqrt(2 * C)
+        factor = 1.0 if options.prior_sd or options.priors else 1 / (2 * np.sqrt(C))
         prior = prior.scaled(factor, options.intercept_sd or min(1.0, 3 * factor))
         if options.beta and prior.graph:
             prior = replace(prior, graph=prior.graph._replace(beta=options.beta))
@@ -89,6 +87,3 @@ class Context(NamedTuple):
         )
 
 
-import os
-
-FUDGE = float(os.environ.get("FUDGE", 1))

@@ -223,7 +223,7 @@ def _chosen_graph(
     judged = Sample.merged(columns, kept.codes, kept.weights, len(context.classes))[0].judged(
         JUDGED_ROWS
     )
-    to_log_odds = np.sqrt(2 * options.C) if features.basis else 1.0
+    to_log_odds = 2 * np.sqrt(options.C)
     root = np.pad(to_log_odds * prior.gaussian.root, (0, 1))
     root[-1, -1] = 5.0
     tested, graph_features = features.of_encoded(judged.columns), features.of_encoded(joined)

@@ -146,7 +146,9 @@ class State(ABC):
 
     def chances(self, scores: np.ndarray) -> np.ndarray:
         """The class probabilities of given scores, along the last axis."""
-        return softmax(logits(self.log_odds(Cavity(scores, 0 * scores)).mean), axis=-1)
+        found = softmax(logits(self.log_odds(Cavity(scores, 0 * scores)).mean), axis=-1)
+        doubt = self.calibration.doubt if self.calibration else 0.0
+        return (1 - doubt) * found + doubt / found.shape[-1]
 
     def probabilities(self, X: Rows) -> np.ndarray:
         """The posterior's mean probabilities; or without a likelihood, the calibration's."""
