@@ -9,8 +9,10 @@ from medppl.algebra.spaces import AmongRows
 from medppl.ep.margins import Cavity
 from medppl.ep.solvers import ClassByClass, OneScore
 from medppl.ep.sweeps import Sites, propagate
-from medppl.settings.ascent import ROUGH
+from medppl.settings.ascent import ROUGH, Slope, ascend
 from medppl.settings.sample import Sample
+
+LEAST_GAIN = 0.1  # nats
 
 
 class Found(NamedTuple):
@@ -46,3 +48,16 @@ class Evidence:
             sensitivity[used] -= root.T @ root / solution.overcount
         freedom = float(np.vdot(solution.tau, solution.variance)) / solution.overcount
         return Found(info.log_evidence, sensitivity, freedom)
+
+    def of_amplitude(
+        self, gram: np.ndarray, fixed: np.ndarray | float, median: float, sd: float
+    ) -> tuple[float, float]:
+        """The best s for K = s² · gram + fixed, where log s has this hyperprior; and its height."""
+
+        def slope(h: np.ndarray) -> Slope:
+            found = self(fixed + (part := np.exp(2 * h[0]) * gram))
+            gradient = np.vdot(found.sensitivity, part)
+            return Slope(found.log_evidence, np.array([gradient]), np.array([found.freedom / 2]))
+
+        h, height = ascend(slope, np.log([median]), np.array([sd]), LEAST_GAIN)
+        return float(np.exp(h[0])), height

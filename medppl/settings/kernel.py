@@ -20,7 +20,7 @@ from medppl.features.kernels import (
     stretched,
 )
 from medppl.settings.ascent import Slope, ascend
-from medppl.settings.evidence import Evidence
+from medppl.settings.evidence import LEAST_GAIN, Evidence
 from medppl.settings.given import Given
 from medppl.settings.options import Options
 from medppl.settings.sample import Sample
@@ -28,7 +28,6 @@ from medppl.settings.sample import Sample
 # Hyperpriors of logs, as (median, sd). Amplitudes are sds of log odds, and the inverse width is
 # relative to the typical distance between rows.
 AMPLITUDE, LINEAR, POOLED, INVERSE_WIDTH, RELEVANCE = (2, 1), (1, 1), (0.5, 1), (1, 1), (1, 0.5)
-LEAST_GAIN = 0.1
 
 
 class Chosen(NamedTuple):
@@ -68,14 +67,7 @@ def choose_kernel(
             raise ValueError(
                 "The kernel must be positive semidefinite, and on these rows it is not."
             )
-
-        def slope(h: np.ndarray) -> Slope:
-            found = evidence(fixed + (part := np.exp(2 * h[0]) * gram))
-            gradient = np.vdot(found.sensitivity, part)
-            return Slope(found.log_evidence, np.array([gradient]), np.array([found.freedom / 2]))
-
-        centre, sd = np.log([amplitude]), np.array([AMPLITUDE[1]])
-        amplitude = np.exp(ascend(slope, centre, sd, LEAST_GAIN)[0][0])
+        amplitude = evidence.of_amplitude(gram, fixed, *AMPLITUDE)[0]
     scales = np.full(encoding.block.max() + 1, amplitude * np.sqrt(gamma))
     return Chosen(scaled(amplitude / unit), scales, evidence.sites)
 

@@ -1,6 +1,5 @@
 """The features and the prior of their weights, with every setting that is "auto" chosen."""
 
-import os
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -16,17 +15,17 @@ from medppl.features.encoding import Encoding
 from medppl.features.graph import knn_laplacian
 from medppl.features.kernels import Rows, stack
 from medppl.features.map import FeatureMap
+from medppl.settings.evidence import Evidence
 from medppl.settings.given import Given, given_priors
 from medppl.settings.kernel import choose_kernel
 from medppl.settings.options import Options
 from medppl.settings.sample import Sample, spread_out
 from medppl.settings.scales import choose_scales
-from medppl.settings.smoothing import GRAPH_ROWS, Smoothing, choose_smoothing, roughness
+from medppl.settings.smoothing import GRAPH_ROWS, Scores, Smoothing, choose_smoothing, roughness
 from medppl.tables.schema import Schema
 
 INTERCEPT_SD = 5.0  # in log odds, which allows for an outcome as rare as 1 in 20,000
-JUDGED_ROWS = int(os.environ.get("JR", 500))  # settings cost the cube of this
-SMOOTHED_RANK = int(os.environ.get("SR", 600))  # unlabelled rows join the basis up to this rank
+JUDGED_ROWS = 500  # a kernel's settings cost the cube of this
 MAX_FEATURE_ENTRIES = 2**27
 
 
@@ -128,63 +127,71 @@ def choose_prior(
     given = given_priors(options.priors, schema, encoding)
     if np.isnan(given.sd[-1]):
         given.sd[-1] = options.intercept_sd or INTERCEPT_SD
-    labelled = sample.columns[spread_out(len(sample))[: 2 * GRAPH_ROWS]]
-    graph_columns = stack(
-        [labelled[: max(GRAPH_ROWS - unlabelled.shape[0], JUDGED_ROWS)], unlabelled]
-    )
-    graph_columns = graph_columns[:GRAPH_ROWS]
-    is_wide = len(encoding) > options.widest
-    may_smooth = bool(options.beta) or (
-        options.beta is None
-        and unlabelled.shape[0] > 0
-        and graph_columns.shape[0] > 2 * options.n_neighbors
+    labelled = sample.columns[spread_out(len(sample))[: max(2 * options.max_rank, GRAPH_ROWS)]]
+    needs_basis = options.kernel != "linear" or len(encoding) > options.widest
+    may_smooth = options.beta is None and (
+        unlabelled.shape[0] > 0
+        and len(sample) + unlabelled.shape[0] > 2 * options.n_neighbors
         and len(np.unique(sample.codes)) > 1
-        and not (is_wide and len(sample) > options.max_rank)  # a basis would lose more than that
+        # The graph's rows must all be in the basis, where they would crowd out so many labels.
+        and not (needs_basis and len(sample) > options.max_rank / 2)
     )
-    stays_sparse = encoding.is_sparse and allow_sparse and not may_smooth
-    judged = sample
-    if options.kernel == "linear" and (stays_sparse or not is_wide):
+    stays_sparse = encoding.is_sparse and allow_sparse and not (may_smooth or options.beta)
+    judged = sample.judged(int(np.clip(len(sample) // 5, JUDGED_ROWS, 2 * JUDGED_ROWS)))
+    if options.kernel == "linear" and (stays_sparse or not needs_basis):
         choice = _linear(encoding, sample, given, options)
     else:
-        judged = sample.judged(int(np.clip(len(sample) // 5, JUDGED_ROWS, 2 * JUDGED_ROWS)))
-        choice = _curved(encoding, judged, graph_columns[::-1][:JUDGED_ROWS], given, options)
+        typical = stack([labelled[:JUDGED_ROWS], unlabelled[:JUDGED_ROWS]])
+        choice = _curved(encoding, judged, typical, given, options)
+
+    found, joined = None, labelled[:0]
+    if options.beta:
+        joined = graph_rows(labelled, unlabelled)
+        found = fixed_smoothing(joined, n_rows, options)
+    elif may_smooth:
+        most = min(GRAPH_ROWS, options.max_rank) if needs_basis else GRAPH_ROWS
+        joined = stack([judged.columns, unlabelled])[:most]
+        found = _chosen_smoothing(choice, judged, joined, options)
     features, prior, sites = choice
     max_rank = min(options.max_rank, max(MAX_FEATURE_ENTRIES // max(len(sample), 1), 100))
-
-    if may_smooth:
-        if not features.basis:
-            judged = sample.judged(JUDGED_ROWS)
-        most = max_rank if options.beta else max(SMOOTHED_RANK, len(judged) + SMOOTHED_RANK // 4)
-        wider = features.grown(stack([judged.columns, unlabelled]), min(most, max_rank))
-        if options.beta:  # the sample's roughness stands for that of all rows
-            laplacian = knn_laplacian(graph_columns, options.n_neighbors)
-            found: Smoothing | None = Smoothing(
-                "L", laplacian * (n_rows / laplacian.shape[0]), options.beta
-            )
-        else:
-            found = choose_smoothing(
-                judged,
-                wider.of_encoded(judged.columns),
-                graph_columns,
-                wider.of_encoded(graph_columns),
-                np.diag(prior.widened(np.ones(wider.rank - features.rank)).sd),
-                options.n_neighbors,
-                rescale=not (options.prior_sd or options.priors),
-                sites=sites if features.basis else None,
-            )
-        if found:
-            wider = wider.grown(labelled, max_rank)
-            prior = prior.widened(np.ones(wider.rank - features.rank)).scaled(
-                found.gain, prior.sd[-1]
-            )
-            graph = Graph(
-                found.graph, graph_columns, found.laplacian, found.beta, wider.rank, found.gain
-            )
-            wider = replace(wider, unseen_sd=found.gain * wider.unseen_sd)
-            return Choice(wider, replace(prior, graph=graph), None)
     grown = features.grown(labelled, max_rank)
-    sites = sites if not features.basis or len(judged) == len(sample) else None
-    return Choice(grown, prior.widened(np.ones(grown.rank - features.rank)), sites)
+    grown = grown.grown(unlabelled, max_rank) if found else grown
+    prior = prior.widened(np.ones(grown.rank - features.rank))
+    if not found:
+        return Choice(
+            grown, prior, sites if not features.basis or len(judged) == len(sample) else None
+        )
+    graph = Graph(found.graph, joined, found.laplacian, found.beta, grown.rank, found.gain)
+    prior = replace(prior.scaled(found.gain, prior.sd[-1]), graph=graph)
+    return Choice(replace(grown, unseen_sd=found.gain * grown.unseen_sd), prior, None)
+
+
+def graph_rows(labelled: Rows, unlabelled: Rows) -> Rows:
+    """At most GRAPH_ROWS of the rows, which come in random order."""
+    return stack([labelled[: max(GRAPH_ROWS - unlabelled.shape[0], JUDGED_ROWS)], unlabelled])[
+        :GRAPH_ROWS
+    ]
+
+
+def fixed_smoothing(joined: Rows, n_rows: int, options: Options) -> Smoothing:
+    """The user's β on the plain graph, whose rows stand for `n_rows`."""
+    laplacian = knn_laplacian(joined, options.n_neighbors) * (n_rows / joined.shape[0])
+    return Smoothing("L", laplacian, options.beta or 0.0)
+
+
+def _chosen_smoothing(
+    choice: Choice, judged: Sample, joined: Rows, options: Options
+) -> Smoothing | None:
+    features, prior, sites = choice
+    values = features.of_encoded(joined)[:, :-1] * prior.sd[:-1]
+    if features.basis:
+        values = values @ values.T + features.basis.kernel(joined, joined)
+    scores = Scores(values, not features.basis, len(values), slice(len(judged)))
+    evidence = Evidence(judged, np.zeros(len(judged)), sites if features.basis else None)
+    rescale = not (options.prior_sd or options.priors)
+    return choose_smoothing(
+        evidence, scores, joined, options.n_neighbors, prior.sd[-1] ** 2, rescale
+    )
 
 
 def _linear(encoding: Encoding, sample: Sample, given: Given, options: Options) -> Choice:

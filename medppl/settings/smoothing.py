@@ -1,31 +1,28 @@
 """`beta="auto"`: which graph to smooth along, and how hard.
 
-With θ ~ N(0, SSᵀ) and SᵀMS = U diag(λ) Uᵀ, the factor exp(−βθᵀMθ) and its normaliser turn the
-scores' covariance into ΦSU diag(1 / (1 + 2βλ)) (ΦSU)ᵀ. So one eigendecomposition serves every β.
+The factor exp(−β fᵀLf), with its normaliser, turns the scores' prior covariance K into
+(I + 2βKL)⁻¹K. So each candidate is one more kernel, whose evidence needs no basis.
 """
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
 
-from medppl.algebra.linalg import times_root
-from medppl.ep.sweeps import Sites
+from medppl.algebra.linalg import add_diagonal
 from medppl.features.graph import knn_laplacian
 from medppl.features.kernels import Rows, dot
-from medppl.settings.ascent import Slope, ascend
 from medppl.settings.evidence import Evidence
-from medppl.settings.sample import Sample
 
 GRAPH_ROWS = 2_000
 COMPONENTS = 5
-# Hyperpriors of logs, as (median, sd): of 2β times the mean λ, and of the change in amplitude.
-STRENGTH, AMPLITUDE = (10, 3), (1, 0.5)
-LEAST_GAIN = 0.1
-import os
-
-ODDS_AGAINST = float(os.environ.get("ODDS", 3))  # the prior odds of no smoothing against each graph
+# 2β times the prior's roughness per row. The evidence often dips between no smoothing and much,
+# so these two are tried, and the weaker only on the better graph.
+STRENGTHS = 1000.0, 30.0
+AMPLITUDE_SD = 0.75  # of the log of the change in the scores' prior sd
+ODDS_AGAINST = 6.0  # the prior odds of no smoothing against each of three candidates: 2 to 1 in all
 
 
 class Smoothing(NamedTuple):
@@ -37,6 +34,31 @@ class Smoothing(NamedTuple):
     gain: float = 1.0
 
 
+@dataclass(frozen=True, eq=False)
+class Scores:
+    """The prior of the scores of the graph's `n_joined` rows, and then of any others.
+
+    `values` is their covariance K, or with `is_root` a root of it. The judged rows are at `judged`.
+    """
+
+    values: np.ndarray
+    is_root: bool
+    n_joined: int
+    judged: slice
+
+    def smoothed(self, laplacian: sparse.csr_array) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """(A, M, B), such that the judged rows' covariance is A (I + 2βM)⁻¹ B."""
+        centred = self.values - self.values[: self.n_joined].mean(axis=0)
+        if self.is_root:
+            judged = centred[self.judged]
+            return judged, roughness(centred[: self.n_joined], laplacian), judged.T
+        centred -= centred[:, : self.n_joined].mean(axis=1, keepdims=True)
+        bent = np.zeros_like(centred)
+        bent[: self.n_joined] = laplacian @ centred[: self.n_joined]
+        bent[: self.n_joined] -= bent[: self.n_joined].mean(axis=0)
+        return centred[self.judged], bent, np.eye(len(bent))[:, self.judged]
+
+
 def roughness(features: np.ndarray, laplacian: sparse.csr_array) -> np.ndarray:
     """M = ΦᵀLΦ, with Φ centred so that a constant in the score costs nothing."""
     centred = features - features.mean(axis=0)
@@ -44,80 +66,38 @@ def roughness(features: np.ndarray, laplacian: sparse.csr_array) -> np.ndarray:
 
 
 def choose_smoothing(
-    sample: Sample,
-    features: np.ndarray,
-    graph_columns: Rows,
-    graph_features: np.ndarray,
-    root: np.ndarray,
-    n_neighbors: int,
-    *,
-    rescale: bool,
-    sites: Sites | None = None,
+    evidence: Evidence, scores: Scores, columns: Rows, n_neighbors: int, level: float, rescale: bool
 ) -> Smoothing | None:
-    """The smoothing of the highest evidence, or None.
+    """The smoothing of the highest evidence over the graph's rows `columns`, or None.
 
-    `features` are the sample's and `root` is S, both with the intercept last. With `rescale`, the
-    prior may widen to make up for the variance that smoothing takes.
+    `level` is the intercept's prior variance. With `rescale`, the prior may widen to make up for
+    the variance that smoothing takes; without, only gentler smoothing can be of use.
     """
-    level = root[-1, -1] ** 2
-    tested, joined = (
-        times_root(each[:, :-1], root[:-1, :-1]) for each in (features, graph_features)
-    )
-    tested, joined = tested - joined.mean(axis=0), joined - joined.mean(axis=0)
-    evidence = Evidence(sample, np.zeros(len(sample)), sites)
-    best, height = None, _strength(evidence, tested, None, level, rescale)[2] + np.log(ODDS_AGAINST)
-    plain = evidence.sites
-    for name, laplacian in _graphs(graph_columns, n_neighbors):
-        values, vectors = np.linalg.eigh(roughness(joined, laplacian))
-        if values[-1] > 0:
-            evidence.sites = plain
-            beta, gain, found = _strength(
-                evidence, tested @ vectors, values.clip(0), level, rescale
-            )
-            if os.environ.get("V"):
-                print(
-                    name,
-                    round(found - height, 1),
-                    round(2 * beta * gain**2 * values.mean(), 1),
-                    round(gain, 1),
-                    end=" | ",
-                )
-            if found > height:
-                best, height = Smoothing(name, laplacian, beta, gain), found
-    return best
+    graphs = [(name, L, scores.smoothed(L)) for name, L in _graphs(columns, n_neighbors)]
+    plain = graphs[0][2][0] @ graphs[0][2][2]
+    spread = AMPLITUDE_SD * rescale
+    bar = evidence.of_amplitude(plain, level, 1.0, spread)[1] + np.log(ODDS_AGAINST)
 
+    def tried(graph: int, strength: float) -> tuple[float, int, Smoothing]:
+        name, laplacian, (A, M, B) = graphs[graph]
+        b = strength / (1 if rescale else STRENGTHS[0]) * scores.n_joined / (M.trace() + 1e-100)
+        gram = A @ np.linalg.solve(add_diagonal(b * M, 1.0), B)
+        start = np.sqrt(plain.trace() / gram.trace()) if rescale else 1.0
+        gain, height = evidence.of_amplitude((gram + gram.T) / 2, level, start, spread)
+        return height, graph, Smoothing(name, laplacian, float(b / (2 * gain**2)), gain)
 
-def _strength(
-    evidence: Evidence, rotated: np.ndarray, values: np.ndarray | None, level: float, rescale: bool
-) -> tuple[float, float, float]:
-    """β, the gain and their log posterior height, given ΦSU and λ; or with no graph for None."""
-    lengths = np.einsum("ij,ij->j", rotated, rotated) + 1e-300
-    median, sd = np.array([STRENGTH, AMPLITUDE], dtype=float).T
-    sd *= [values is not None, rescale]
-    values = np.zeros(len(lengths)) if values is None else values
-    median[0] /= values.mean() or 1.0
-
-    def variances(h: np.ndarray) -> tuple[np.ndarray, float]:
-        kept = 1 / (1 + np.exp(h[0]) * values)
-        return kept, np.exp(2 * h[1]) * (lengths.sum() / (lengths @ kept) if rescale else 1)
-
-    def slope(h: np.ndarray) -> Slope:
-        kept, scale = variances(h)
-        scaled = rotated * np.sqrt(scale * kept)
-        log_evidence, Q, freedom = evidence(scaled @ scaled.T + level)
-        each = np.einsum("ij,ij->j", scaled, Q @ scaled)  # the slope in each direction's log sd
-        made_up = rescale * (lengths * kept) @ (1 - kept) / (lengths @ kept)
-        gradient = np.array([each @ (made_up - (1 - kept)) / 2, each.sum()])
-        return Slope(log_evidence, gradient, freedom * np.array([1 / 40, 1 / 4]))
-
-    h, height = ascend(slope, np.log(median), sd, LEAST_GAIN)
-    scale = variances(h)[1]
-    return float(np.exp(h[0]) / (2 * scale)), float(np.sqrt(scale)), height
+    usable = [
+        j for j, (*_, parts) in enumerate(graphs) if parts[1].trace() > 1e-9 * plain.trace() > 0
+    ]
+    if not usable:
+        return None
+    strong = max(tried(j, STRENGTHS[0]) for j in usable)
+    height, _, best = max(strong, tried(strong[1], STRENGTHS[1]), key=lambda each: each[0])
+    return best if height > bar else None
 
 
 def _graphs(X: Rows, n_neighbors: int) -> Iterator[tuple[str, sparse.csr_array]]:
     plain = knn_laplacian(X, n_neighbors)
-    yield "L", plain
     yield "L²", plain @ plain
     if X.shape[1] > COMPONENTS:
         # Among many noisy columns neighbours are nearly arbitrary, and clusters show only here.

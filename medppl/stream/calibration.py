@@ -72,7 +72,9 @@ class Calibration:
         )
         if (n_unused := self.n_unused + len(taken)) <= RENEWED * len(codes):
             return replace(self, scores=scores, codes=codes, weights=weights, n_unused=n_unused)
-        return Calibration(*_fitted(scores, codes, weights), scores, codes, weights, 0, 1 / (len(codes) + 1))
+        return Calibration(
+            *_fitted(scores, codes, weights), scores, codes, weights, 0, 1 / (len(codes) + 1)
+        )
 
 
 def _fitted(

@@ -17,6 +17,14 @@ from medppl.tables.schema import Schema
 GROWTH = 1.5  # scales and settings are looked at again when the rows have grown by this factor
 
 
+def hinge_unit(C: float) -> float:
+    """A hinge model's prior sd for a logistic model's of 1, such that both are as flexible.
+
+    A margin of 1 is about 2 in log odds, and only C times the prior variance decides the mode.
+    """
+    return float(1 / (2 * np.sqrt(C)))
+
+
 class Context(NamedTuple):
     """`declared` says that the user named the classes, so that no other may join."""
 
@@ -64,14 +72,10 @@ class Context(NamedTuple):
         return self._chosen(encoding, sample, self.options, allow_sparse=True)
 
     def chosen_for_hinge(self, encoding: Encoding, sample: Sample, C: float) -> Choice:
-        """The same for a rule without a likelihood, which has no evidence of its own.
-
-        It takes the logistic model's prior, scaled so that a score has the same cost:
-        a hinge of rate C on f acts like the logistic on 2f, at C/2 a row.
-        """
+        """The same for a rule without a likelihood, which has no evidence of its own."""
         options = self.options
         features, prior, _ = self._chosen(encoding, sample, replace(options, intercept_sd=None))
-        factor = 1.0 if options.prior_sd or options.priors else 1 / (2 * np.sqrt(C))
+        factor = 1.0 if options.prior_sd or options.priors else hinge_unit(C)
         prior = prior.scaled(factor, options.intercept_sd or min(1.0, 3 * factor))
         if options.beta and prior.graph:
             prior = replace(prior, graph=prior.graph._replace(beta=options.beta))
@@ -85,5 +89,3 @@ class Context(NamedTuple):
         return choose_prior(
             self.schema, encoding, sample, unlabelled, memory.n_rows, options, allow_sparse
         )
-
-

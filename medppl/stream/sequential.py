@@ -14,16 +14,16 @@ from scipy import sparse
 from medppl.algebra.gaussian import Gaussian
 from medppl.ep.beliefs import Belief, ByClass
 from medppl.features.encoding import Encoding
-from medppl.features.graph import knn_laplacian
 from medppl.features.kernels import Rows, stack
 from medppl.features.map import FeatureMap
 from medppl.med.batch import Batch
 from medppl.med.posterior import MEDPosterior, update_each
-from medppl.settings.prior import JUDGED_ROWS, Graph
+from medppl.settings.evidence import Evidence
+from medppl.settings.prior import INTERCEPT_SD, JUDGED_ROWS, Graph, fixed_smoothing, graph_rows
 from medppl.settings.sample import Sample, fair_shares, spread_out
-from medppl.settings.smoothing import GRAPH_ROWS, choose_smoothing
+from medppl.settings.smoothing import GRAPH_ROWS, Scores, Smoothing, choose_smoothing
 from medppl.stream.calibration import Calibration
-from medppl.stream.context import GROWTH, Context
+from medppl.stream.context import GROWTH, Context, hinge_unit
 from medppl.stream.landmarks import make_room
 from medppl.stream.memory import Arrivals, Kept
 from medppl.stream.state import State
@@ -131,14 +131,8 @@ class Sequential(State):
         rng = np.random.default_rng([options.seed, memory.n_rows])
         columns, features = encoding(labelled.rows), replace(self.features, encoding=encoding)
         others = encoding(batch.rows[rng.permutation(np.flatnonzero(batch.codes < 0))[:GRAPH_ROWS]])
-        shuffled = (
-            columns[spread_out(len(labelled.codes))]
-            if features.basis or options.beta != 0
-            else columns
-        )
-        joined = stack([shuffled[: max(GRAPH_ROWS - others.shape[0], JUDGED_ROWS)], others])[
-            :GRAPH_ROWS
-        ]
+        shuffled = columns[spread_out(len(labelled.codes))]
+        joined = graph_rows(shuffled, others)
         # Smoothing shrinks the scores, and only labels of two classes can restore the margins.
         may_choose = is_due and options.beta is None and len(np.unique(labelled.codes)) > 1
         may_choose = may_choose and others.shape[0] and joined.shape[0] > 2 * options.n_neighbors
@@ -150,14 +144,10 @@ class Sequential(State):
             self.amplitude,
             options.max_rank,
         )
-        graph = None
-        if options.beta:  # the sample's roughness stands for the whole batch's
-            laplacian = knn_laplacian(joined, options.n_neighbors) * (
-                len(batch.codes) / joined.shape[0]
-            )
-            graph = Graph("L", joined, laplacian, options.beta, features.rank)
-        elif may_choose:
-            graph = _chosen_graph(context, features, priors[0], joined)
+        found = fixed_smoothing(joined, len(batch.codes), options) if options.beta else None
+        if may_choose:
+            found = _chosen_smoothing(context, features, priors[0], joined)
+        graph = found and Graph(found.graph, joined, found.laplacian, found.beta, features.rank)
         posteriors, held_out, optimism, constraints = _update(
             context, features, priors, columns, labelled.codes, graph, 1.0
         )
@@ -214,25 +204,20 @@ def _update(
     return tuple(posteriors), held_out, fitted - held_out, np.array(constraints)
 
 
-def _chosen_graph(
+def _chosen_smoothing(
     context: Context, features: FeatureMap, prior: MEDPosterior, joined: Rows
-) -> Graph | None:
+) -> Smoothing | None:
     """A batch's smoothing, judged on the kept labels with all earlier smoothing in the prior."""
-    kept, options = context.memory.kept, context.options
+    kept, options, n = context.memory.kept, context.options, joined.shape[0]
     columns = features.encoding(kept.rows)
-    judged = Sample.merged(columns, kept.codes, kept.weights, len(context.classes))[0].judged(
-        JUDGED_ROWS
-    )
-    to_log_odds = 2 * np.sqrt(options.C)
-    root = np.pad(to_log_odds * prior.gaussian.root, (0, 1))
-    root[-1, -1] = 5.0
-    tested, graph_features = features.of_encoded(judged.columns), features.of_encoded(joined)
-    found = choose_smoothing(
-        judged, tested, joined, graph_features, root, options.n_neighbors, rescale=False
-    )
-    return found and Graph(
-        found.graph, joined, found.laplacian, found.beta * to_log_odds**2, features.rank
-    )
+    sample = Sample.merged(columns, kept.codes, kept.weights, len(context.classes))[0]
+    judged, unit = sample.judged(JUDGED_ROWS), hinge_unit(options.C)
+    root = features.of_encoded(stack([joined, judged.columns]))[:, :-1] @ prior.gaussian.root / unit
+    is_root = root.shape[1] < len(root)
+    scores = Scores(root if is_root else root @ root.T, is_root, n, slice(n, None))
+    evidence = Evidence(judged, np.zeros(len(judged)))
+    found = choose_smoothing(evidence, scores, joined, options.n_neighbors, INTERCEPT_SD**2, False)
+    return found and found._replace(beta=found.beta / unit**2)
 
 
 def _copies(sample: Sample) -> np.ndarray:
