@@ -15,7 +15,7 @@ from medppl.algebra.linalg import row_blocks, weighted_gram
 from medppl.algebra.spaces import AmongColumns, AmongRows, Factor, Space, narrowed
 from medppl.ep.margins import Cavity, Margin
 
-NEGLIGIBLE = 0.02  # the share of a class's precision that its weakest sites may take with them
+NEGLIGIBLE = 0.08  # the share of a class's precision that its weakest sites may take with them
 
 
 class Solution(NamedTuple):

@@ -44,7 +44,8 @@ class BayesianSVC(StreamingClassifier):
     ----------
     margin : the prior of γ. "logistic" gives the likelihood σ(Cyf), or past two classes the
         softmax. "exponential" gives the Bayesian SVM's hinge, which is no likelihood.
-    C : the inverse scale of γ. With "auto", 1, a logistic score is a log odds.
+    C : the inverse scale of γ. "auto" is 1, so that a logistic score is a log odds; for the hinge
+        with a kernel it is 10.
     forgetting : the share of their weight that earlier labels lose at each batch, or "auto" to
         follow the forecasts.
     priors : a (mean, sd) in the column's own units for any effect that `summary` names, or for
@@ -130,13 +131,15 @@ class BayesianSVC(StreamingClassifier):
             raise ValueError('forgetting="auto" weighs forecasts, which needs margin="logistic".')
         if forgetting and forgetting >= 1:
             raise ValueError(f"forgetting is a share of each weight, below 1; got {forgetting!r}.")
+        # A kernel's part of a row's score that no other row shares would blur a gentle hinge.
+        default_C = 10.0 if margin == "exponential" and self.kernel != "linear" else 1.0
         if self.intercept_sd == np.inf:
             raise ValueError("intercept_sd must be a finite number here. Only MED takes a flat b.")
         return Options.checked(
             vars(self),
             seed=seed,
             margin=margin,
-            C=checks.number_or_auto("C", self.C, above=0) or 1.0,
+            C=checks.number_or_auto("C", self.C, above=0) or default_C,
             forgetting=forgetting,
             priors=_checked_priors(self.priors),
             class_weight=_checked_class_weight(self.class_weight),

@@ -12,8 +12,6 @@ from medppl.ep.sweeps import Sites, propagate
 from medppl.settings.ascent import ROUGH, Slope, ascend
 from medppl.settings.sample import Sample
 
-LEAST_GAIN = 0.1  # nats
-
 
 class Found(NamedTuple):
     """`sensitivity` is Q, with d(log evidence) = ½ tr(Q dK). `freedom` counts the effective weights."""
@@ -49,6 +47,11 @@ class Evidence:
         freedom = float(np.vdot(solution.tau, solution.variance)) / solution.overcount
         return Found(info.log_evidence, sensitivity, freedom)
 
+    @property
+    def least_gain(self) -> float:
+        """The gain in nats that is worth another step: a thousandth in the log loss of a row."""
+        return max(len(self.sample) / 1000, 0.1)
+
     def of_amplitude(
         self, gram: np.ndarray, fixed: np.ndarray | float, median: float, sd: float
     ) -> tuple[float, float]:
@@ -59,5 +62,5 @@ class Evidence:
             gradient = np.vdot(found.sensitivity, part)
             return Slope(found.log_evidence, np.array([gradient]), np.array([found.freedom / 2]))
 
-        h, height = ascend(slope, np.log([median]), np.array([sd]), LEAST_GAIN)
+        h, height = ascend(slope, np.log([median]), np.array([sd]), self.least_gain)
         return float(np.exp(h[0])), height

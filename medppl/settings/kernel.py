@@ -20,7 +20,7 @@ from medppl.features.kernels import (
     stretched,
 )
 from medppl.settings.ascent import Slope, ascend
-from medppl.settings.evidence import LEAST_GAIN, Evidence
+from medppl.settings.evidence import Evidence
 from medppl.settings.given import Given
 from medppl.settings.options import Options
 from medppl.settings.sample import Sample
@@ -28,6 +28,8 @@ from medppl.settings.sample import Sample
 # Hyperpriors of logs, as (median, sd). Amplitudes are sds of log odds, and the inverse width is
 # relative to the typical distance between rows.
 AMPLITUDE, LINEAR, POOLED, INVERSE_WIDTH, RELEVANCE = (2, 1), (1, 1), (0.5, 1), (1, 1), (1, 0.5)
+# A sequential update overwrites all that its own rows' kernels reach, so MED's must stay local.
+LOCAL_LINEAR, LOCAL_INVERSE_WIDTH = (0.3, 0.5), (2, 0.15)
 
 
 class Chosen(NamedTuple):
@@ -90,7 +92,10 @@ def _rbf(
     middle = typical.mean(axis=0)
     total = float(row_norms(typical).mean() - middle @ middle) if not by_column else 0.0
     total = (float(np.sum(typical.var(axis=0))) if by_column else total) or 1.0
-    hyperpriors = [AMPLITUDE, INVERSE_WIDTH, LINEAR, *[POOLED] * (n_blocks - 1)]
+    shape = (
+        [LOCAL_INVERSE_WIDTH, LOCAL_LINEAR] if options.is_sequential else [INVERSE_WIDTH, LINEAR]
+    )
+    hyperpriors = [AMPLITUDE, *shape, *[POOLED] * (n_blocks - 1)]
     median, sd = np.array(hyperpriors + [RELEVANCE] * n_columns, dtype=float).T
     median[1:3] /= np.sqrt([2 * total, total])
     linear, relevances = slice(2, 2 + n_blocks), slice(2 + n_blocks, None)
@@ -129,7 +134,7 @@ def _rbf(
 
     h = np.log(median)
     if len(evidence.sample):
-        h = ascend(slope, h, sd, LEAST_GAIN)[0]
+        h = ascend(slope, h, sd, evidence.least_gain)[0]
     curved, straight = parts(h)
     scales = np.exp(h[linear])[np.arange(block.max() + 1) % n_blocks]
     return Chosen(curved + straight, scales, evidence.sites)

@@ -159,7 +159,12 @@ def choose_prior(
     prior = prior.widened(np.ones(grown.rank - features.rank))
     if not found:
         return Choice(
-            grown, prior, sites if not features.basis or len(judged) == len(sample) else None
+            grown,
+            prior,
+            sites
+            if not features.basis
+            or (judged.n_classes == sample.n_classes and len(judged) == len(sample))
+            else None,
         )
     graph = Graph(found.graph, joined, found.laplacian, found.beta, grown.rank, found.gain)
     prior = replace(prior.scaled(found.gain, prior.sd[-1]), graph=graph)

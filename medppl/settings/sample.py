@@ -1,6 +1,6 @@
 """The labelled rows as settings are judged on them: twins merged, and many rows thinned."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -8,6 +8,8 @@ from medppl.ep.margins import Logistic
 from medppl.ep.softmax import Softmax
 from medppl.ep.sweeps import Labels
 from medppl.features.kernels import Rows
+
+JUDGED_CLASSES = 12
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,19 +57,22 @@ class Sample:
         """At most about `most` rows, of which a rare class keeps all of its own.
 
         Equal rows count once between them: a kernel would take each copy as proof of the others.
-        A changed class balance moves only the intercept, as in a case-control study.
+        A changed class balance moves only the intercept, as in a case-control study, and the
+        softmax among the largest classes is the same with or without the others.
         """
         weights = self.weights / np.maximum(np.bincount(self.group, self.weights)[self.group], 1)
         counts = np.bincount(self.codes, minlength=self.n_classes)
-        for code, quota in enumerate(fair_shares(counts, most)):
+        classes = np.sort(np.argsort(-counts, kind="stable")[:JUDGED_CLASSES])
+        weights[~np.isin(self.codes, classes)] = 0
+        for code, quota in zip(classes, fair_shares(counts[classes], most), strict=True):
             members = np.flatnonzero(self.codes == code)
             if quota < len(members):
                 step = weights[members].sum() / quota
                 hits = np.diff(np.floor(np.cumsum(weights[members]) / step + 0.5), prepend=0)
                 weights[members] = np.minimum(hits * step, 1)
         kept = np.flatnonzero(weights)
-        parts = {name: getattr(self, name)[kept] for name in ("columns", "codes", "group")}
-        return replace(self, weights=weights[kept], **parts)
+        codes = np.searchsorted(classes, self.codes[kept])
+        return Sample(self.columns[kept], codes, weights[kept], self.group[kept], len(classes))
 
 
 def fair_shares(counts: np.ndarray, total: int) -> np.ndarray:

@@ -135,7 +135,7 @@ class Conditioned(State):
     def _next(self, context: Context, batch: Arrivals, labelled: Kept) -> Self:
         before, options = self.context, context.options
         changed = options != before.options or context.classes is not before.classes
-        if changed and self.inherited:
+        if changed and self.inherited and self.anchor.n_rows:
             _refuse_change(before, context)
         state = self
         if not changed and not self.features.encoding.is_surprised(batch.rows):
@@ -203,7 +203,7 @@ class Conditioned(State):
         options, margin = context.options, _margin(context)
         learners = old.learners if old else learners_for(options.forgetting, None)  # type: ignore[arg-type]
         first, sites = leader(learners), None
-        if old and old.inherited and labelled:
+        if old and old.inherited and old.anchor.n_rows and labelled:
             old = old._grown(labelled.rows) if old.features.basis else old
             features, prior, inherited = old.features, old.prior, old.inherited
             assert inherited
@@ -339,6 +339,7 @@ def _refuse_change(before: Context, after: Context) -> None:
         "standardize",
         "priors",
         "beta",
+        "forgetting",
     )
     names = [
         name for name in fixed if getattr(before.options, name) != getattr(after.options, name)
