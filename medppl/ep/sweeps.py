@@ -95,7 +95,7 @@ def propagate(
             )
             newest = Sites(matched.curvature, slope + change, mean)
             return Info(newest, cavity, matched.log_z, float(log_evidence), pull, solution, sweep)
-        curvature = sites.curvature + damping * (matched.curvature - sites.curvature)
+        curvature = (1 - damping) * sites.curvature + damping * matched.curvature
         sites = Sites(curvature, slope + damping * change, mean)
     raise ConvergenceError(
         f"Expectation propagation did not converge in {sweep} sweeps. Lower C, which is too "

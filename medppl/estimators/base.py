@@ -68,6 +68,11 @@ class StreamingClassifier(Predictor, ClassifierMixin, BaseEstimator):
         return self._linear_weights()[:, :-1]
 
     @property
+    def coef_names_(self) -> list[str]:
+        """What each column of `coef_` weighs, such as "age", "age[missing]" or "sex[M]"."""
+        return self.state_.features.encoding.names(self.state_.schema)
+
+    @property
     def intercept_(self) -> np.ndarray:
         """The mean intercepts that go with `coef_`."""
         return self._linear_weights()[:, -1]
@@ -84,6 +89,16 @@ class StreamingClassifier(Predictor, ClassifierMixin, BaseEstimator):
             return summaries.relevances(self.state_, tails)
         self._need_likelihood("Intervals for effects")
         return summaries.effects(self.state_, tails)
+
+    def _read(self, X: Any) -> Rows:
+        state, rows = self.state_, super()._read(X)
+        if far := state.features.encoding.far_columns(rows):
+            warnings.warn(
+                f"Column {state.schema.label(far[0])!r} has cells over a hundred times farther out "
+                "than any in training. They are taken at face value; set them to NaN if they are not.",
+                stacklevel=3,
+            )
+        return rows
 
     def _decisions(self, rows: Rows) -> np.ndarray:
         state = self.state_

@@ -29,9 +29,9 @@ def effects(state: State, tails: list[float]) -> pd.DataFrame:
         picks = features.of_encoded(columns, has_one[:, None] * 1.0)
         missed = state.detail(features.outside_basis(columns, picks))
         parts.append(_described(state, state.belief.scores(picks).widened(missed), tails))
-    return _by_class(
-        state, np.concatenate(parts, axis=1), [*encoding.names(state.schema), "intercept"]
-    )
+    values = np.concatenate(parts, axis=1)
+    values[:, np.flatnonzero(encoding.weight == 0)] = np.nan  # a column that has never varied
+    return _by_class(state, values, [*encoding.names(state.schema), "intercept"])
 
 
 def relevances(state: State, tails: list[float]) -> pd.DataFrame:

@@ -79,6 +79,9 @@ class Encoding:
             name = schema.label(source[scaled][np.argmax(sd)])
             raise ValueError(f"Column {name!r} of X is too large to square.")
         if standardize:
+            # A flag counts as much as a column of two even levels, unless it is always set.
+            flags = (block == 0) & (level == MISSING)
+            weight[flags] = 2 * ~np.isnan(X[:, source[flags]]).all(axis=0)
             varies = sd > 1e-15 * np.abs(fill[scaled])
             centre, weight[scaled] = fill, np.divide(1, sd, out=0 * sd, where=varies)
         return replace(
@@ -101,7 +104,7 @@ class Encoding:
         return [
             schema.label(j)
             if level == VALUE
-            else f"{schema.label(j)}[{'missing' if level < 0 else schema.column(j).levels[level]}]"
+            else f"{schema.label(j)}[{'missing' if level < 0 else str(schema.column(j).levels[level]).strip()}]"
             for j, level in zip(self.source.tolist(), self.level.tolist(), strict=True)
         ]
 
@@ -124,6 +127,26 @@ class Encoding:
         if unseen is not None and unseen.any():
             return True
         return bool(np.any(np.abs(self._cells(X) - self.fill) > GAP * self.reach))
+
+    def far_columns(self, X: Rows) -> list[int]:
+        """The columns with a cell so far beyond their reach that no extrapolation would mean it."""
+        if sparse.issparse(X) or len(X) == 0:
+            return []
+        ends = np.array([np.fmin.reduce(X, axis=0), np.fmax.reduce(X, axis=0)])
+        far = np.abs(self._cells(ends) - self.fill) > GAP**3 * self.reach
+        return self.source[far.any(axis=0) & (self.reach > 0)].tolist()
+
+    def awakened(self, new: "Encoding") -> "Encoding":
+        """These coordinates for good, with a weight for each column that `new` first sees vary.
+
+        Every earlier row had 0 in such a column, and still does, so nothing learned goes stale.
+        """
+        if self.is_sparse:
+            return self
+        own = np.flatnonzero(new.level == VALUE)
+        weight = np.where(self.weight == 0, new.weight[own], self.weight)
+        reach = new.reach[own] + np.abs(new.fill[own] - self.fill)
+        return replace(self, weight=weight, reach=reach, strays=new.strays)
 
     def renewed(self, new: "Encoding") -> "Encoding | None":
         """These coordinates with what `new` knows of strays; None if they no longer suit."""

@@ -26,16 +26,21 @@ def find_strays(X: np.ndarray, columns: np.ndarray) -> dict[int, tuple[float, ..
 
 def _strays(cells: np.ndarray) -> tuple[float, ...]:
     values, counts = np.unique(cells, return_counts=True)
-    if len(values) < 3:
+    if len(values) == 0:
         return ()
     middle = values[np.searchsorted(np.cumsum(counts), len(cells) / 2)]
-    order = np.argsort(-np.abs(values - middle))[:-1]
-    distance, beyond = np.abs(values - middle)[order], np.cumsum(counts[order])
+    distance = np.abs(values - middle)
+    rounding = 1e-12 * min(np.abs(values).max(), 1e3)
+    order = np.argsort(-distance)[: np.count_nonzero(distance > rounding)]
+    if len(order) < 2:
+        return ()
+    distance, beyond = distance[order], np.cumsum(counts[order])
     # A sentinel is one value in many cells and a typing slip is one cell, so strays have few
     # distinct values. Many would be a second regime, such as a sensor that has woken.
     few = np.arange(min(max(3, len(values) // 50), len(order) - 1))
     ordinary = beyond[-1] - beyond[few]
     typical = distance[np.searchsorted(beyond, beyond[few] + ordinary / 2)]
-    apart = (distance[few] > GAP * distance[few + 1]) & (distance[few] > 2 * GAP * typical)
+    gap = GAP * np.maximum(np.sqrt(200 / ordinary), 1)  # few cells often leave gaps in a long tail
+    apart = (distance[few] > gap * distance[few + 1]) & (distance[few] > 2 * GAP * typical)
     cuts = few[apart & (ordinary >= np.maximum(ORDINARY_CELLS, beyond[few]))]
     return tuple(sorted(values[order[: cuts[-1] + 1]].tolist())) if len(cuts) else ()

@@ -22,26 +22,28 @@ def ascend(
     centre: np.ndarray,
     sd: np.ndarray,
     least_gain: float,
-    start: np.ndarray | None = None,
+    lowest: np.ndarray | float = -np.inf,
 ) -> tuple[np.ndarray, float]:
-    """The mode of evidence(h) · N(h; centre, sd²) and its log height. A zero sd fixes a setting.
+    """The mode of evidence(h) · N(h; centre, sd²) and its log height. A zero sd fixes a setting,
+    and none falls below `lowest`.
 
     This is BFGS without a line search: each value costs an EP run, which the next one resumes, so
     values are too rough and too dear for one. It stops when a step promises under `least_gain` nats.
     """
-    z = np.zeros(len(sd)) if start is None else (start - centre) / np.where(sd > 0, sd, np.inf)
+    z, floor = np.zeros(len(sd)), np.minimum(lowest - centre, 0) / (sd + 1e-100)
     steps: list[tuple[np.ndarray, np.ndarray]] = []
     before = None
     for _ in range(MAX_STEPS):
         found = evidence(h := centre + sd * z)
         height, gradient = found.log_evidence - z @ z / 2, sd * found.gradient - z
+        gradient[(z <= floor) & (gradient < 0)] = 0
         if before and (pair := (z - before[0], before[1] - gradient))[0] @ pair[1] > 0:
             steps.append(pair)
         step = _newton_step(gradient, 1 + sd**2 * found.curvature, steps)
         if step @ gradient / 2 < least_gain:
             break
         # No scale changes by more than a factor e at once, where EP could not resume.
-        before, z = (z, gradient), z + step / max(np.abs(sd * step).max(), 1)
+        before, z = (z, gradient), np.maximum(z + step / max(np.abs(sd * step).max(), 1), floor)
     return h, float(height)
 
 

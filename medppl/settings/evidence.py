@@ -49,8 +49,8 @@ class Evidence:
 
     @property
     def least_gain(self) -> float:
-        """The gain in nats that is worth another step: a thousandth in the log loss of a row."""
-        return max(len(self.sample) / 1000, 0.1)
+        """The gain in nats that is worth another step: a twentieth of a percent of a nat a row."""
+        return max(len(self.sample) / 2000, 0.1)
 
     def of_amplitude(
         self, gram: np.ndarray, fixed: np.ndarray | float, median: float, sd: float

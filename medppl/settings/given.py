@@ -26,7 +26,8 @@ def given_priors(
     names = encoding.names(schema)
     places: dict[str, list[int]] = {}
     for j, column in schema.categories.items():  # a declared level may be still to come
-        absent = (x for code, x in enumerate(column.levels) if code != encoding.baseline.get(j))
+        levels = column.levels + (column.declared or ())
+        absent = (x for x in levels if column.code(x) != encoding.baseline.get(j))
         places |= {f"{schema.label(j)}[{level}]": [] for level in absent}
     for place in np.flatnonzero(encoding.level != MISSING).tolist():
         places.setdefault(schema.label(encoding.source[place]), []).append(place)
@@ -37,7 +38,7 @@ def given_priors(
             f"priors names {unknown[0]!r}, which is no effect of this model. The nearest are "
             f"{near}. A column of two levels has one effect, the second against the first."
         )
-    weight = np.append(encoding.weight, 1.0)
+    weight = np.append(np.where(encoding.weight > 0, encoding.weight, 1.0), 1.0)
     for name in sorted(priors, key=lambda name: name in names):
         mean[places[name]], sd[places[name]] = np.outer(priors[name], 1 / weight[places[name]])
     return Given(mean, sd)

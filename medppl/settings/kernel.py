@@ -28,8 +28,9 @@ from medppl.settings.sample import Sample
 # Hyperpriors of logs, as (median, sd). Amplitudes are sds of log odds, and the inverse width is
 # relative to the typical distance between rows.
 AMPLITUDE, LINEAR, POOLED, INVERSE_WIDTH, RELEVANCE = (2, 1), (1, 1), (0.5, 1), (1, 1), (1, 0.5)
-# A sequential update overwrites all that its own rows' kernels reach, so MED's must stay local.
-LOCAL_LINEAR, LOCAL_INVERSE_WIDTH = (0.3, 0.5), (2, 0.15)
+# A hinge pins each row's score at its margin, and overwrites all that the row's kernel reaches. So
+# its kernel stays local: it may grow narrower than this, but not wider.
+LOCAL_LINEAR, LOCAL_INVERSE_WIDTH = (0.3, 0.5), (2, 1)
 
 
 class Chosen(NamedTuple):
@@ -92,9 +93,8 @@ def _rbf(
     middle = typical.mean(axis=0)
     total = float(row_norms(typical).mean() - middle @ middle) if not by_column else 0.0
     total = (float(np.sum(typical.var(axis=0))) if by_column else total) or 1.0
-    shape = (
-        [LOCAL_INVERSE_WIDTH, LOCAL_LINEAR] if options.is_sequential else [INVERSE_WIDTH, LINEAR]
-    )
+    is_local = options.margin != "logistic"
+    shape = [LOCAL_INVERSE_WIDTH, LOCAL_LINEAR] if is_local else [INVERSE_WIDTH, LINEAR]
     hyperpriors = [AMPLITUDE, *shape, *[POOLED] * (n_blocks - 1)]
     median, sd = np.array(hyperpriors + [RELEVANCE] * n_columns, dtype=float).T
     median[1:3] /= np.sqrt([2 * total, total])
@@ -133,8 +133,9 @@ def _rbf(
         return Slope(log_evidence, gradient, freedom * shares)
 
     h = np.log(median)
+    lowest = np.where(is_local & (np.arange(len(h)) == 1), h, -np.inf)
     if len(evidence.sample):
-        h = ascend(slope, h, sd, evidence.least_gain)[0]
+        h = ascend(slope, h, sd, evidence.least_gain, lowest)[0]
     curved, straight = parts(h)
     scales = np.exp(h[linear])[np.arange(block.max() + 1) % n_blocks]
     return Chosen(curved + straight, scales, evidence.sites)

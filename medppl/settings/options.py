@@ -56,11 +56,6 @@ class Options:
         )
 
     @property
-    def is_sequential(self) -> bool:
-        """Whether these are MED's, which alone keeps no rows to learn from again."""
-        return not self.memory_mb
-
-    @property
     def widest(self) -> int:
         """The most columns that get a full covariance of their own."""
         return 2 * self.max_rank

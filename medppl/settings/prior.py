@@ -191,7 +191,7 @@ def _chosen_smoothing(
     values = features.of_encoded(joined)[:, :-1] * prior.sd[:-1]
     if features.basis:
         values = values @ values.T + features.basis.kernel(joined, joined)
-    scores = Scores(values, not features.basis, len(values), slice(len(judged)))
+    scores = Scores(values, not features.basis, len(judged))
     evidence = Evidence(judged, np.zeros(len(judged)), sites if features.basis else None)
     rescale = not (options.prior_sd or options.priors)
     return choose_smoothing(

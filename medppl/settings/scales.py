@@ -11,22 +11,22 @@ from medppl.settings.given import Given
 from medppl.settings.sample import Sample
 
 
-def hyperprior(features: Rows, block: np.ndarray, n_labels: float) -> tuple[np.ndarray, np.ndarray]:
-    """The centre and sd of each block's log scale.
+def hyperprior(features: Rows, block: np.ndarray, n_labels: float) -> tuple[np.ndarray, ...]:
+    """The centre, the sd and the least value of each block's log scale.
 
-    A few weights say little of their scale, and must not shrink one another: alone, a column has
-    a prior sd near 2 in log odds. Among many, each can matter less, and they can tell their scale.
-    Labels that are few for their columns cannot correct a scale that is too wide, so it is lower.
+    A few columns say little of their scale, and null ones must not shrink a real effect away: so
+    together they are always allowed an sd of 1.5 in log odds. Labels that are few for their columns
+    cannot correct a scale that is too wide, so then it is lower.
     """
-    centre, sd = np.full(block.max() + 1, np.log(0.5)), np.ones(block.max() + 1)
-    count = max(np.count_nonzero(block == 0), 1)
+    size, count = block.max() + 1, max(np.count_nonzero(block == 0), 1)
+    centre, sd, lowest = np.full(size, np.log(0.5)), np.ones(size), np.full(size, -np.inf)
     if sparse.issparse(features):  # not standardised, so start from the rows' own length
         length = np.sum(features.data**2) / max(features.shape[0], 1) - 1
         centre[0], sd[0] = np.log(2) - np.log(length if length > 0 else 1) / 2, 2.0
     else:
         few = max(n_labels, 1) / (max(n_labels, 1) + 4 * count)
-        centre[0], sd[0] = np.log(2 * count**-0.25 * few**0.5), min(0.3 * np.sqrt(count), 1)
-    return centre, sd
+        centre[0], lowest[0] = np.log([2 * count**-0.25, 1.5 * count**-0.5]) + np.log(few) / 2
+    return centre, sd, lowest
 
 
 def choose_scales(
@@ -36,7 +36,7 @@ def choose_scales(
 
     The evidence's slope in log s is Σ (E[θ_j²] / s² − 1) over the block's weights.
     """
-    centre, sd = hyperprior(features, block, sample.weights.sum())
+    centre, sd, lowest = hyperprior(features, block, sample.weights.sum())
     if shared:
         centre[0], sd[0] = np.log(shared), 0
     free = np.flatnonzero(np.isnan(given.sd))
@@ -58,4 +58,4 @@ def choose_scales(
         size, learned = (np.bincount(block[free], x[free], len(h)) for x in (size, learned))
         return Slope(info.log_evidence, size - learned, learned.clip(0))
 
-    return np.exp(ascend(evidence, centre, sd, least_gain=0.01)[0]), sites
+    return np.exp(ascend(evidence, centre, sd, 0.01, lowest)[0]), sites

@@ -6,6 +6,7 @@ The factor exp(−β fᵀLf), with its normaliser, turns the scores' prior covar
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -20,9 +21,9 @@ GRAPH_ROWS = 2_000
 COMPONENTS = 5
 # 2β times the prior's roughness per row. The evidence often dips between no smoothing and much,
 # so these two are tried, and the weaker only on the better graph.
-STRENGTHS = 1000.0, 30.0
+STRENGTHS = 1e4, 30.0
 AMPLITUDE_SD = 0.75  # of the log of the change in the scores' prior sd
-ODDS_AGAINST = 6.0  # the prior odds of no smoothing against each of three candidates: 2 to 1 in all
+ODDS_AGAINST = 3.0  # the prior odds of no smoothing against each of three candidates: even in all
 
 
 class Smoothing(NamedTuple):
@@ -36,27 +37,27 @@ class Smoothing(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Scores:
-    """The prior of the scores of the graph's `n_joined` rows, and then of any others.
+    """The prior of the graph's rows' scores: their covariance K, or with `is_root` a root of it.
 
-    `values` is their covariance K, or with `is_root` a root of it. The judged rows are at `judged`.
+    The first `n_judged` rows have the labels to judge by.
     """
 
     values: np.ndarray
     is_root: bool
-    n_joined: int
-    judged: slice
+    n_judged: int
 
     def smoothed(self, laplacian: sparse.csr_array) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """(A, M, B), such that the judged rows' covariance is A (I + 2βM)⁻¹ B."""
-        centred = self.values - self.values[: self.n_joined].mean(axis=0)
+        judged = self._centred[: self.n_judged]
         if self.is_root:
-            judged = centred[self.judged]
-            return judged, roughness(centred[: self.n_joined], laplacian), judged.T
-        centred -= centred[:, : self.n_joined].mean(axis=1, keepdims=True)
-        bent = np.zeros_like(centred)
-        bent[: self.n_joined] = laplacian @ centred[: self.n_joined]
-        bent[: self.n_joined] -= bent[: self.n_joined].mean(axis=0)
-        return centred[self.judged], bent, np.eye(len(bent))[:, self.judged]
+            return judged, roughness(self._centred, laplacian), judged.T
+        bent = laplacian @ self._centred
+        return judged, bent - bent.mean(axis=0), np.eye(len(bent), self.n_judged)
+
+    @cached_property
+    def _centred(self) -> np.ndarray:
+        centred = self.values - self.values.mean(axis=0)
+        return centred if self.is_root else centred - centred.mean(axis=1, keepdims=True)
 
 
 def roughness(features: np.ndarray, laplacian: sparse.csr_array) -> np.ndarray:
@@ -80,7 +81,12 @@ def choose_smoothing(
 
     def tried(graph: int, strength: float) -> tuple[float, int, Smoothing]:
         name, laplacian, (A, M, B) = graphs[graph]
-        b = strength / (1 if rescale else STRENGTHS[0]) * scores.n_joined / (M.trace() + 1e-100)
+        b = (
+            strength
+            / (1 if rescale else STRENGTHS[0] / 10)
+            * len(scores.values)
+            / (M.trace() + 1e-100)
+        )
         gram = A @ np.linalg.solve(add_diagonal(b * M, 1.0), B)
         start = np.sqrt(plain.trace() / gram.trace()) if rescale else 1.0
         gain, height = evidence.of_amplitude((gram + gram.T) / 2, level, start, spread)

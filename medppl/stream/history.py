@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from medppl.ep.beliefs import Belief
+from medppl.ep.beliefs import Belief, Joint
 from medppl.features.encoding import MISSING
 from medppl.features.map import FeatureMap
 
@@ -46,8 +46,13 @@ def recorded_weights(features: FeatureMap, belief: Belief, width: int) -> np.nda
         encoding = features.encoding
         count = np.searchsorted(encoding.source, MAX_WEIGHTS)
         own = np.flatnonzero((encoding.block[:count] == 0) & (encoding.level[:count] != MISSING))
-        moments = np.array([belief.mean[:, own], np.sqrt(belief.variance[:, own])])
-        found[:, :, encoding.source[own]] = moments * encoding.weight[own]
+        mean, variance = belief.mean[:, own], belief.variance[:, own]
+        if isinstance(belief, Joint) and len(mean) > 1:  # the softmax has no common level
+            picks = np.eye(features.rank + 1)[own]
+            mean, variance = (each.T for each in belief.scores(picks).contrasts())
+        found[:, :, encoding.source[own]] = (
+            np.array([mean, np.sqrt(variance)]) * encoding.weight[own]
+        )
     return found
 
 

@@ -1,7 +1,8 @@
 """`MEDClassifier`'s rule: each batch is one MED update of the last posterior.
 
 It starts again from the kept rows only during the warm-up, or when its coordinates no longer suit
-the columns: a new level, a first gap, or a changed scale.
+the columns: a new level, a first gap, or a changed scale. `beta="auto"` acts only then. Smoothing
+shrinks all that MED has learned, and one later batch's labels could not restore it.
 """
 
 from dataclasses import dataclass, replace
@@ -18,12 +19,11 @@ from medppl.features.kernels import Rows, stack
 from medppl.features.map import FeatureMap
 from medppl.med.batch import Batch
 from medppl.med.posterior import MEDPosterior, update_each
-from medppl.settings.evidence import Evidence
-from medppl.settings.prior import INTERCEPT_SD, JUDGED_ROWS, Graph, fixed_smoothing, graph_rows
+from medppl.settings.prior import Graph, fixed_smoothing, graph_rows
 from medppl.settings.sample import Sample, fair_shares, spread_out
-from medppl.settings.smoothing import GRAPH_ROWS, Scores, Smoothing, choose_smoothing
+from medppl.settings.smoothing import GRAPH_ROWS
 from medppl.stream.calibration import Calibration
-from medppl.stream.context import GROWTH, Context, hinge_unit
+from medppl.stream.context import GROWTH, Context
 from medppl.stream.landmarks import make_room
 from medppl.stream.memory import Arrivals, Kept
 from medppl.stream.state import State
@@ -128,26 +128,20 @@ class Sequential(State):
                 return self._afresh(context, suited)[0]
             encoding = renewed
 
-        rng = np.random.default_rng([options.seed, memory.n_rows])
         columns, features = encoding(labelled.rows), replace(self.features, encoding=encoding)
-        others = encoding(batch.rows[rng.permutation(np.flatnonzero(batch.codes < 0))[:GRAPH_ROWS]])
-        shuffled = columns[spread_out(len(labelled.codes))]
-        joined = graph_rows(shuffled, others)
-        # Smoothing shrinks the scores, and only labels of two classes can restore the margins.
-        may_choose = is_due and options.beta is None and len(np.unique(labelled.codes)) > 1
-        may_choose = may_choose and others.shape[0] and joined.shape[0] > 2 * options.n_neighbors
+        shuffled, others = columns[spread_out(len(labelled.codes))], columns[:0]
+        if options.beta:
+            unlabelled = np.flatnonzero(batch.codes < 0)
+            others = encoding(batch.rows[unlabelled[spread_out(len(unlabelled))[:GRAPH_ROWS]]])
         features, priors = make_room(
-            features,
-            self.posteriors,
-            shuffled,
-            others if options.beta or may_choose else others[:0],
-            self.amplitude,
-            options.max_rank,
+            features, self.posteriors, shuffled, others, self.amplitude, options.max_rank
         )
-        found = fixed_smoothing(joined, len(batch.codes), options) if options.beta else None
-        if may_choose:
-            found = _chosen_smoothing(context, features, priors[0], joined)
-        graph = found and Graph(found.graph, joined, found.laplacian, found.beta, features.rank)
+        graph = None
+        if options.beta:
+            found = fixed_smoothing(
+                joined := graph_rows(shuffled, others), len(batch.codes), options
+            )
+            graph = Graph(found.graph, joined, found.laplacian, found.beta, features.rank)
         posteriors, held_out, optimism, constraints = _update(
             context, features, priors, columns, labelled.codes, graph, 1.0
         )
@@ -202,22 +196,6 @@ def _update(
     fitted = np.column_stack([batch.X_labelled @ each.mean + each.intercept for each in posteriors])
     held_out = np.column_stack(left_out)
     return tuple(posteriors), held_out, fitted - held_out, np.array(constraints)
-
-
-def _chosen_smoothing(
-    context: Context, features: FeatureMap, prior: MEDPosterior, joined: Rows
-) -> Smoothing | None:
-    """A batch's smoothing, judged on the kept labels with all earlier smoothing in the prior."""
-    kept, options, n = context.memory.kept, context.options, joined.shape[0]
-    columns = features.encoding(kept.rows)
-    sample = Sample.merged(columns, kept.codes, kept.weights, len(context.classes))[0]
-    judged, unit = sample.judged(JUDGED_ROWS), hinge_unit(options.C)
-    root = features.of_encoded(stack([joined, judged.columns]))[:, :-1] @ prior.gaussian.root / unit
-    is_root = root.shape[1] < len(root)
-    scores = Scores(root if is_root else root @ root.T, is_root, n, slice(n, None))
-    evidence = Evidence(judged, np.zeros(len(judged)))
-    found = choose_smoothing(evidence, scores, joined, options.n_neighbors, INTERCEPT_SD**2, False)
-    return found and found._replace(beta=found.beta / unit**2)
 
 
 def _copies(sample: Sample) -> np.ndarray:
