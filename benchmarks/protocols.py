@@ -8,6 +8,13 @@ import numpy as np
 DATA = Path(os.environ.get("MEDPPL_DATA", "data"))
 
 
+def tables():
+    """Each split of the 28 small tables: its name, and (X, y, X_test, y_test)."""
+    data = np.load(DATA / "tables.npz")
+    for key in sorted({name.rpartition("/")[0] for name in data.files}):
+        yield key, tuple(data[f"{key}/{part}"] for part in ("X", "y", "X_test", "y_test"))
+
+
 def semi_supervised(name):
     """(X, the labels shown, the test rows, all labels) for each of the 12 official splits."""
     data = np.load(DATA / f"ssl_{name}.npz")

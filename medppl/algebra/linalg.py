@@ -52,6 +52,9 @@ def times_root(rows: np.ndarray, root: np.ndarray) -> np.ndarray:
 
 def weighted_gram(X: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """Xᵀ diag(weights) X for weights ≥ 0, skipping zeros and never copying all of X."""
+    if X.size <= BLOCK_ENTRIES // 8:
+        rows = X * np.sqrt(weights)[:, None]
+        return rows.T @ rows
     used = np.flatnonzero(weights)
     gram = np.zeros((X.shape[1], X.shape[1]))
     for block in row_blocks(len(used), min(X.shape[1], 256)):

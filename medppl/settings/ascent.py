@@ -23,6 +23,7 @@ def ascend(
     sd: np.ndarray,
     least_gain: float,
     lowest: np.ndarray | float = -np.inf,
+    start: np.ndarray | None = None,
 ) -> tuple[np.ndarray, float]:
     """The mode of evidence(h) · N(h; centre, sd²) and its log height. A zero sd fixes a setting,
     and none falls below `lowest`.
@@ -30,7 +31,9 @@ def ascend(
     This is BFGS without a line search: each value costs an EP run, which the next one resumes, so
     values are too rough and too dear for one. It stops when a step promises under `least_gain` nats.
     """
-    z, floor = np.zeros(len(sd)), np.minimum(lowest - centre, 0) / (sd + 1e-100)
+    floor = np.minimum(lowest - centre, 0) / (sd + 1e-100)
+    z = np.zeros(len(sd)) if start is None else (start - centre) / np.where(sd > 0, sd, np.inf)
+    z = np.maximum(z, floor)
     steps: list[tuple[np.ndarray, np.ndarray]] = []
     before = None
     for _ in range(MAX_STEPS):

@@ -56,6 +56,11 @@ class Options:
         )
 
     @property
+    def budget(self) -> float:
+        """The bytes that kept rows may take."""
+        return self.memory_mb * 2**20
+
+    @property
     def widest(self) -> int:
         """The most columns that get a full covariance of their own."""
         return 2 * self.max_rank

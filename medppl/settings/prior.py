@@ -20,7 +20,7 @@ from medppl.settings.given import Given, given_priors
 from medppl.settings.kernel import choose_kernel
 from medppl.settings.options import Options
 from medppl.settings.sample import Sample, spread_out
-from medppl.settings.scales import choose_scales
+from medppl.settings.scales import Guess, choose_scales
 from medppl.settings.smoothing import GRAPH_ROWS, Scores, Smoothing, choose_smoothing, roughness
 from medppl.tables.schema import Schema
 
@@ -118,7 +118,7 @@ def choose_prior(
     unlabelled: Rows,
     n_rows: int,
     options: Options,
-    allow_sparse: bool,
+    guess: Guess | None,
 ) -> Choice:
     """The settings of the highest evidence under the logistic likelihood.
 
@@ -127,7 +127,6 @@ def choose_prior(
     given = given_priors(options.priors, schema, encoding)
     if np.isnan(given.sd[-1]):
         given.sd[-1] = options.intercept_sd or INTERCEPT_SD
-    labelled = sample.columns[spread_out(len(sample))[: max(2 * options.max_rank, GRAPH_ROWS)]]
     needs_basis = options.kernel != "linear" or len(encoding) > options.widest
     may_smooth = options.beta is None and (
         unlabelled.shape[0] > 0
@@ -136,11 +135,17 @@ def choose_prior(
         # The graph's rows must all be in the basis, where they would crowd out so many labels.
         and not (needs_basis and len(sample) > options.max_rank / 2)
     )
-    stays_sparse = encoding.is_sparse and allow_sparse and not (may_smooth or options.beta)
+    stays_sparse = (
+        encoding.is_sparse and options.margin == "logistic" and not (may_smooth or options.beta)
+    )
+    is_linear = options.kernel == "linear" and (stays_sparse or not needs_basis)
+    if is_linear:
+        choice = _linear(encoding, sample, given, options, guess)
+        if not (may_smooth or options.beta):
+            return choice
+    labelled = sample.columns[spread_out(len(sample))[: max(2 * options.max_rank, GRAPH_ROWS)]]
     judged = sample.judged(int(np.clip(len(sample) // 5, JUDGED_ROWS, 2 * JUDGED_ROWS)))
-    if options.kernel == "linear" and (stays_sparse or not needs_basis):
-        choice = _linear(encoding, sample, given, options)
-    else:
+    if not is_linear:
         typical = stack([labelled[:JUDGED_ROWS], unlabelled[:JUDGED_ROWS]])
         choice = _curved(encoding, judged, typical, given, options)
 
@@ -199,12 +204,14 @@ def _chosen_smoothing(
     )
 
 
-def _linear(encoding: Encoding, sample: Sample, given: Given, options: Options) -> Choice:
+def _linear(
+    encoding: Encoding, sample: Sample, given: Given, options: Options, guess: Guess | None
+) -> Choice:
     size = len(encoding) + 1
     if not encoding.is_sparse:
         checks.fits("The covariance with its workspace", (5, size, size), "Lower max_rank.")
     rows = FeatureMap(encoding, np.zeros(0)).of_encoded(sample.columns)
-    scales, sites = choose_scales(rows, sample, encoding.block, given, options.prior_sd)
+    scales, sites = choose_scales(rows, sample, encoding.block, given, options.prior_sd, guess)
     sd = np.where(np.isnan(given.sd), np.append(scales[encoding.block], 0), given.sd)
     return Choice(FeatureMap(encoding, scales), Prior(given.mean, sd), sites)
 

@@ -1,14 +1,26 @@
 """The prior scales of a linear model: one for the standardised columns, one for each pooled one."""
 
+from typing import NamedTuple
+
 import numpy as np
 from scipy import sparse
 
 from medppl.ep.beliefs import prior_belief
 from medppl.ep.sweeps import Sites
 from medppl.features.kernels import Rows
-from medppl.settings.ascent import ROUGH, Slope, ascend
+from medppl.settings.ascent import Slope, ascend
 from medppl.settings.given import Given
 from medppl.settings.sample import Sample
+
+# In nats. Where classes separate, the evidence is flat in the scale while every score follows it.
+LEAST_GAIN = 2e-4
+
+
+class Guess(NamedTuple):
+    """Where an earlier fit ended: its scales, and sites for today's sample."""
+
+    scales: np.ndarray
+    sites: Sites
 
 
 def hyperprior(features: Rows, block: np.ndarray, n_labels: float) -> tuple[np.ndarray, ...]:
@@ -30,7 +42,12 @@ def hyperprior(features: Rows, block: np.ndarray, n_labels: float) -> tuple[np.n
 
 
 def choose_scales(
-    features: Rows, sample: Sample, block: np.ndarray, given: Given, shared: float | None
+    features: Rows,
+    sample: Sample,
+    block: np.ndarray,
+    given: Given,
+    shared: float | None,
+    guess: Guess | None,
 ) -> tuple[np.ndarray, Sites | None]:
     """Each block's scale s, and EP's sites there. `shared`, if given, is block 0's.
 
@@ -41,7 +58,8 @@ def choose_scales(
         centre[0], sd[0] = np.log(shared), 0
     free = np.flatnonzero(np.isnan(given.sd))
     sd[np.bincount(block[free], minlength=len(sd)) == 0] = 0
-    sites = None
+    sites = guess.sites if guess else None
+    start = np.log(guess.scales) if guess and len(guess.scales) == len(sd) else None
     if not (sd.any() and len(sample)):
         return np.exp(centre), sites
 
@@ -51,11 +69,11 @@ def choose_scales(
         sds[free] = np.exp(h)[block[free]]
         root = sds if sparse.issparse(features) else np.diag(sds)
         prior = prior_belief(given.mean, root, sample.labels)
-        belief, info = prior.condition(features, sample.labels, sites, ROUGH)
+        belief, info = prior.condition(features, sample.labels, sites)
         sites = info.sites
         size = np.sum(belief.mean**2, axis=0) / sds**2
         learned = np.sum(1 - belief.variance / sds**2, axis=0) / info.solution.overcount
         size, learned = (np.bincount(block[free], x[free], len(h)) for x in (size, learned))
         return Slope(info.log_evidence, size - learned, learned.clip(0))
 
-    return np.exp(ascend(evidence, centre, sd, 0.01, lowest)[0]), sites
+    return np.exp(ascend(evidence, centre, sd, LEAST_GAIN, lowest, start)[0]), sites

@@ -194,9 +194,6 @@ def _bayesian(old: Data, settings: Data, weight_sd: float) -> Data:
             "last fit",
             n_rows=0 if old["buffer"] else old["n_rows"],
             due_counts=old["class_counts"].astype(float),
-            probe=np.zeros((0, 0)),
-            weights=np.zeros(0),
-            mean=np.zeros((0, 0)),
         ),
     )
 

@@ -61,7 +61,7 @@ PARTS: dict[str, tuple[type, dict[str, str]]] = {
     "prior": (Prior, _keys("mean sd amplitude graph", smoothed="joint")),
     "graph": (Graph, _keys("name columns laplacian beta rank gain")),
     "learner": (Learner, _keys("rate span restarts since log_weight lost", posterior="belief")),
-    "last fit": (Anchor, _keys("n_rows due_counts probe weights mean")),
+    "last fit": (Anchor, _keys("n_rows due_counts probe weights mean pull")),
     "gaussian": (Gaussian, _keys("mean root")),
     "joint gaussian": (Joint, _keys("mean root")),
     "gaussian by class": (ByClass, _keys("mean root explained")),
@@ -74,7 +74,7 @@ PARTS: dict[str, tuple[type, dict[str, str]]] = {
         ),
     ),
     "batch": (Batch, _keys("labelled laplacian centred", features="X")),
-    "calibration": (Calibration, _keys("slope mixing offset scores codes weights n_unused")),
+    "calibration": (Calibration, _keys("slope mixing offset scores codes weights n_unused doubt")),
     "record": (
         Record,
         _keys("batch n_rows n_labelled rank beta forgetting accuracy log_score weights"),

@@ -10,19 +10,12 @@ from medppl.features.kernels import stack
 from medppl.settings.options import Options
 from medppl.settings.prior import Choice, choose_prior
 from medppl.settings.sample import Sample
+from medppl.settings.scales import Guess
 from medppl.stream.memory import Memory
 from medppl.tables.labels import positions
 from medppl.tables.schema import Schema
 
 GROWTH = 1.5  # scales and settings are looked at again when the rows have grown by this factor
-
-
-def hinge_unit(C: float) -> float:
-    """A hinge model's prior sd for a logistic model's of 1, such that both are as flexible.
-
-    A margin of 1 is about 2 in log odds, and only C times the prior variance decides the mode.
-    """
-    return float(1 / (2 * np.sqrt(C)))
 
 
 class Context(NamedTuple):
@@ -67,25 +60,24 @@ class Context(NamedTuple):
         # The intercept's prior concerns the score where every column is zero.
         return replace(found, centre=0 * found.centre) if "intercept" in options.priors else found
 
-    def chosen(self, encoding: Encoding, sample: Sample) -> Choice:
-        """The features and the prior for a logistic likelihood."""
-        return self._chosen(encoding, sample, self.options, allow_sparse=True)
+    def chosen(self, encoding: Encoding, sample: Sample, guess: Guess | None = None) -> Choice:
+        """The features and the prior.
 
-    def chosen_for_hinge(self, encoding: Encoding, sample: Sample, C: float) -> Choice:
-        """The same for a rule without a likelihood, which has no evidence of its own."""
-        options = self.options
-        features, prior, _ = self._chosen(encoding, sample, replace(options, intercept_sd=None))
-        factor = 1.0 if options.prior_sd or options.priors else hinge_unit(C)
+        A rule without a likelihood has no evidence of its own, and scales the logistic model's.
+        """
+        memory, options = self.memory, self.options
+        unlabelled = encoding(memory.unlabelled[np.argsort(memory.keys)])
+        if options.margin == "logistic":
+            return choose_prior(
+                self.schema, encoding, sample, unlabelled, memory.n_rows, options, guess
+            )
+        plain = replace(options, intercept_sd=None)
+        features, prior, _ = choose_prior(
+            self.schema, encoding, sample, unlabelled, memory.n_rows, plain, None
+        )
+        # A margin of 1 is about 2 in log odds, and only C times the prior variance decides the mode.
+        factor = 1.0 if options.prior_sd or options.priors else 1 / (2 * options.C**0.5)
         prior = prior.scaled(factor, options.intercept_sd or min(1.0, 3 * factor))
         if options.beta and prior.graph:
             prior = replace(prior, graph=prior.graph._replace(beta=options.beta))
         return Choice(replace(features, unseen_sd=factor * features.unseen_sd), prior, None)
-
-    def _chosen(
-        self, encoding: Encoding, sample: Sample, options: Options, allow_sparse: bool = False
-    ) -> Choice:
-        memory = self.memory
-        unlabelled = encoding(memory.unlabelled[np.argsort(memory.keys)])
-        return choose_prior(
-            self.schema, encoding, sample, unlabelled, memory.n_rows, options, allow_sparse
-        )

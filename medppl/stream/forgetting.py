@@ -11,7 +11,7 @@ from medppl.ep.sweeps import Labels
 from medppl.features.kernels import Rows
 from medppl.stream.memory import Kept, Memory
 
-SPANS = (np.inf, 4000.0, 1300.0, 450.0, 150.0, 50.0)  # labels over which a weight falls by e
+SPANS = (np.inf, 2560, 1280, 640, 320, 160, 80, 40)  # labels over which a weight falls by e
 LABELS_BETWEEN_CHANGES = 5000  # the prior mean
 FORGOTTEN = 1e-4  # a weight below this share of what it was is taken as zero
 
@@ -61,27 +61,33 @@ def leader(learners: Sequence[Learner]) -> Learner:
 
 
 def learned(
-    learners: Sequence[Learner], prior: Belief, X: Rows, labels: Labels, clock: int
+    learners: Sequence[Learner], prior: Belief | None, X: Rows, labels: Labels, clock: int
 ) -> tuple[Learner, ...]:
-    """Each learner after a batch with the features X, which follows `clock` earlier labels."""
+    """Each learner after a batch with the features X, which follows `clock` earlier labels.
+
+    Only forgetting needs the `prior`.
+    """
     n, after = len(labels.codes), []
     change = -np.expm1(-n / LABELS_BETWEEN_CHANGES) if len(learners) > 1 else 0.0
-    fresh, afresh = prior.condition(X, labels) if change else (prior, None)
+    fresh = prior.condition(X, labels) if prior and change else None
     for learner in (each.aged(n) for each in learners):
-        belief, lost = learner.belief, learner.lost
-        if lost:
-            belief = belief.faded(prior, 1 - lost) if 1 - lost > FORGOTTEN else prior
-        if n == 0 or not afresh:
-            after.append(replace(learner, belief=belief.condition(X, labels)[0] if n else belief))
-            continue
-        belief, info = belief.condition(X, labels)
-        stayed, changed = info.log_evidence, -np.inf
-        if learner.restarts:
-            stayed, changed = stayed + np.log1p(-change), afresh.log_evidence + np.log(change)
-        if changed > stayed:
-            learner, belief = replace(learner, since=clock, lost=1.0), fresh
-        log_weight = learner.log_weight + np.logaddexp(stayed, changed)
-        after.append(replace(learner, belief=belief, log_weight=log_weight))
+        belief, info = learner.belief, None
+        if prior and learner.lost:
+            belief = (
+                belief.faded(prior, 1 - learner.lost) if learner.lost < 1 - FORGOTTEN else prior
+            )
+        if n:
+            belief, info = belief.condition(X, labels)
+        if fresh and info:
+            stayed, changed = info.log_evidence, -np.inf
+            if learner.restarts:
+                stayed, changed = stayed + np.log1p(-change), fresh[1].log_evidence + np.log(change)
+            if changed > stayed:
+                learner, belief = replace(learner, since=clock, lost=1.0), fresh[0]
+            learner = replace(
+                learner, log_weight=learner.log_weight + np.logaddexp(stayed, changed)
+            )
+        after.append(replace(learner, belief=belief))
     if not change:
         return tuple(after)
     # The pace of drift can change too, so no learner is ever ruled out.

@@ -75,6 +75,14 @@ class Memory:
     def kept(self) -> Kept:
         return Kept.joined(self.parts)
 
+    @property
+    def n_bytes(self) -> int:
+        """What the labelled rows take."""
+        if sparse.issparse(self.unlabelled):
+            return sum(each.n_bytes for each in self.parts)
+        last = self.parts[-1]
+        return sum(len(each.codes) for each in self.parts) * last.n_bytes // max(len(last.codes), 1)
+
     def extended(self, batch: Arrivals, seed: int) -> tuple["Memory", Kept]:
         """The memory with one more batch, and that batch's labelled rows."""
         known, size = np.flatnonzero(batch.codes >= 0), len(self.counts)

@@ -84,7 +84,7 @@ class Sequential(State):
         memory, kept, options = context.memory, context.memory.kept, context.options
         columns = encoding(kept.rows)
         sample, place = Sample.merged(columns, kept.codes, kept.weights, len(context.classes))
-        features, prior, _ = context.chosen_for_hinge(encoding, sample, options.C)
+        features, prior, _ = context.chosen(encoding, sample)
         theta = Gaussian(prior.mean[:-1], np.diag(prior.sd[:-1]))
         priors = (MEDPosterior(theta, 0.0, prior.sd[-1]),) * context.n_scores
         copies = _copies(sample)[place] if features.basis else 1.0

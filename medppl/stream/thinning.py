@@ -9,30 +9,61 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.linalg import lsmr
 
-from medppl.features.kernels import Rows
+from medppl.ep.sweeps import Info
+from medppl.features.map import FeatureMap
 from medppl.settings.sample import fair_shares
+from medppl.stream.context import Context
+from medppl.stream.likelihood import Likelihood
 from medppl.stream.memory import Kept
 
 
-def thinned(
-    kept: Kept, worth: np.ndarray, count: int, rng: np.random.Generator
-) -> tuple[np.ndarray, np.ndarray]:
-    """The places of about `count` rows and the factors on their weights, by priority sampling.
+def within_budget(
+    context: Context,
+    features: FeatureMap,
+    retained: np.ndarray,
+    likelihood: Likelihood,
+    info: Info | None,
+) -> Kept:
+    """The kept rows less those no longer `retained`; thinned to half the budget if they pass it."""
+    kept, options = context.memory.kept, context.options
+    if kept.n_bytes <= options.budget:
+        alive = (retained > 0) | (kept.weights == 0)
+        return kept if alive.all() else kept.taken(np.flatnonzero(alive))
+    rng = np.random.default_rng([options.seed, context.memory.n_rows, 1])
+    count = int(len(kept.codes) * options.budget / (2 * kept.n_bytes))
+    places, factors = _priority_sample(kept.codes, kept.weights * retained, count, rng)
+    fewer = kept.taken(places)
+    fewer = fewer._replace(weights=fewer.weights * factors, tilt=0 * fewer.tilt)
+    if not info or options.forgetting != 0:  # a tilt would not fade as its rows do
+        return fewer
 
-    Within a class, a row's chance is in proportion to its `worth`.
+    sites, zeros = info.sites, 0 * kept.tilt
+    weights = (context.class_weights()[kept.codes] * kept.weights)[:, None]
+    slope = weights * likelihood.by_kept_row(sites.slope, zeros)
+    bend = weights * likelihood.by_kept_row(
+        likelihood.labels.margin.diagonal(sites.curvature), zeros
+    )
+    lacking = slope + kept.tilt
+    lacking[places] -= factors[:, None] * slope[places]
+    total = np.sum([features(kept.rows[b]).T @ lacking[b] for b in features.blocks(kept.rows)], 0)
+    # The least t with Φᵀt = total, where each row takes a share in proportion to its curvature.
+    root = np.sqrt(factors * bend[places].sum(axis=1))
+    scaled = (sparse.diags_array(root) @ features(fewer.rows)).T
+    shares = [lsmr(scaled, each, damp=1.0, maxiter=200)[0] for each in total.T]
+    return fewer._replace(tilt=root[:, None] * np.column_stack(shares))
+
+
+def _priority_sample(
+    codes: np.ndarray, worth: np.ndarray, count: int, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    """The places of about `count` rows, and the factors on their weights.
+
+    Rare classes stay whole. Within a class, a row's chance is in proportion to its `worth`.
     """
     priority, factor = worth / (1 - rng.random(len(worth))), np.zeros(len(worth))
-    for code, quota in enumerate(fair_shares(np.bincount(kept.codes[worth > 0]), count)):
-        members = np.flatnonzero((kept.codes == code) & (worth > 0))
+    for code, quota in enumerate(fair_shares(np.bincount(codes[worth > 0]), count)):
+        members = np.flatnonzero((codes == code) & (worth > 0))
         members = members[np.argsort(-priority[members])]
         threshold = priority[members[quota]] if quota < len(members) else 0.0
         factor[members[:quota]] = np.maximum(threshold / worth[members[:quota]], 1)
     return np.flatnonzero(factor), factor[factor > 0]
-
-
-def matching_tilt(features: Rows, curvature: np.ndarray, slope: np.ndarray) -> np.ndarray:
-    """t with Φᵀt = `slope`, placed on rows in proportion to their curvature."""
-    root = np.sqrt(curvature)
-    scaled = (sparse.diags_array(root) @ features).T
-    columns = [lsmr(scaled, each, damp=1.0, maxiter=200)[0] for each in slope.T]
-    return root[:, None] * np.column_stack(columns)
