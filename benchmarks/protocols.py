@@ -53,6 +53,36 @@ def gas(pairs=((1, 2), (1, 3), (2, 4), (3, 5), (4, 5))):
             yield X[source], y[source] == pair[1], X[target], y[target] == pair[1]
 
 
+def isolet_speakers():
+    """The training rows and letters; the test part's; and the speaker of each test row."""
+    data = np.load(DATA / "isolet.npz")
+    X, y, test = data["X"].astype(float), data["y"], data["is_test"]
+    return X[~test], y[~test], X[test], y[test], data["speaker"][test]
+
+
+def table_splits(split):
+    """(name, X, y, X_test, y_test) for each of the 28 tables."""
+    data = np.load(DATA / "tables.npz")
+    for start in (key[:-1] for key in data if key.endswith(f"/{split}/X")):
+        yield start[:-3], *(data[start + part] for part in ("X", "y", "X_test", "y_test"))
+
+
+def undrifted(y, sizes=(1, 10, 100, 2000), seed=0):
+    """(kind of balance, size, rows): samples of up to that size, as far as the classes allow."""
+    rng = np.random.default_rng([seed, len(y)])
+    members = [np.flatnonzero(y == each) for each in np.unique(y)]
+    counts = np.array([len(each) for each in members])
+    for size in sizes:
+        for kind, shares in {
+            "the same": counts / len(y),
+            "one class": rng.permutation(len(counts)) == 0,
+            "random": rng.dirichlet(np.full(len(counts), 0.7)),
+        }.items():
+            wanted = rng.multinomial(int(np.clip(min(counts / (shares + 1e-9)), 1, size)), shares)
+            taken = [rng.permutation(rows)[:n] for rows, n in zip(members, wanted, strict=True)]
+            yield kind, size, np.concatenate(taken)
+
+
 def _each_group(X, y, group):
     for target in (group == each for each in np.unique(group)):
         yield X[~target], y[~target], X[target], y[target]

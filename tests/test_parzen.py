@@ -1,6 +1,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro
 import pytest
 from helpers import assert_mean, blobs
 from numpy.testing import assert_allclose
@@ -85,6 +86,44 @@ def test_the_default_factor_is_free_of_units_and_weighted_as_stated(rng):
         assert float(found) == pytest.approx(float(expected), rel=1e-3)
 
 
+def test_a_plate_may_not_multiply_the_factor(rng):
+    def model():
+        with numpyro.plate("rows", 30):
+            medppl.parzen_factor("match", rng.normal(size=30), rng.normal(size=30))
+
+    with pytest.raises(ValueError, match="plate"):
+        log_density(model, (), {}, {})
+
+
+def test_unlabelled_rows_help_where_they_cluster_and_only_there(rng, Classifier):
+    def errors(separation):
+        X, y = blobs(rng, 320, 20, separation)
+        clf = Classifier().fit(X[:20], y[:20])
+        model, arguments = medppl.get_model(clf, X_new=X[20:])
+        draws = medppl.sample_model(model, arguments, draws=800, warmup=200, chains=2)["posterior"]
+        theta, b = (draws[name].mean(("chain", "draw")).to_numpy() for name in ("theta", "b"))
+        scores = clf.latent_mean_and_variance(X[20:])[0], arguments["X_new"] @ theta + b
+        return [np.mean(np.sign(each) != y[20:]) for each in scores]
+
+    before, after = errors(2.0)
+    assert after < 0.7 * before
+    before, after = errors(0.8)
+    assert after < before + 0.03
+
+
+def test_the_cluster_factor_is_constant_without_weight_and_needs_two_classes(rng):
+    X, y = blobs(rng, 60, 3)
+    clf = medppl.BayesianSVC().fit(X[:20], y[:20])
+    point = {"theta": rng.normal(size=3), "b": 0.3}
+    (plain, given), (model, arguments) = medppl.get_model(clf), medppl.get_model(clf, X[20:])
+    found = log_density(model, (), arguments | {"weight": 0.0}, point)[0]
+    assert found - log_density(plain, (), given, point)[0] == pytest.approx(np.log(2), abs=1e-4)
+    with pytest.raises(ValueError, match="two classes"):
+        medppl.get_model(medppl.BayesianSVC().fit(X, np.arange(60) % 3), X)
+    with pytest.raises(ValueError, match="rows that differ"):
+        medppl.get_model(clf, X[:1])
+
+
 @pytest.mark.parametrize("weight", [0.0, 150.0])
 def test_the_semi_supervised_model_against_quadrature(rng, weight):
     posterior = medppl.update(
@@ -96,7 +135,7 @@ def test_the_semi_supervised_model_against_quadrature(rng, weight):
     )
     model, arguments = medppl.get_model(posterior, X_new, reference)
     arguments |= {"weight": weight, "bandwidth": 1.0}
-    draws = medppl.sample_model(model, arguments, warmup=300)["posterior"]
+    draws = medppl.sample_model(model, arguments, warmup=200, draws=500)["posterior"]
 
     z = np.stack(np.meshgrid(*[np.linspace(-4.5, 4.5, 91)] * 2), axis=-1).reshape(-1, 2)
     grid = [posterior.mean[0], posterior.intercept] + z * [1 / 3, 0.4]

@@ -1,116 +1,253 @@
 """A classifier after adaptation."""
 
-from dataclasses import dataclass, replace
-from typing import Any
+import copy
+import warnings
+from collections.abc import Sequence
+from os import PathLike
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
+from numpyro.diagnostics import split_gelman_rubin
+from scipy.special import softmax
+from sklearn.base import BaseEstimator, ClassifierMixin
 
-from medppl.algebra.linalg import row_blocks
+from medppl import checks, progress
+from medppl.adaptation.correction import Adaptation, apportioned, blocks, flattened, restored
+from medppl.adaptation.descent import match_weights
+from medppl.adaptation.posterior import infer_drift
+from medppl.adaptation.reference import Reference
+from medppl.ep.margins import Cavity
+from medppl.estimators.base import StreamingClassifier
 from medppl.estimators.predictor import Predictor
-from medppl.estimators.state import State
 from medppl.features.kernels import Rows
+from medppl.inference.containers import InferenceData, to_arviz
+from medppl.inference.nuts import Run
+from medppl.storage import files
+from medppl.stream.calibration import logits
+from medppl.tables import labels
+from medppl.tables.schema import check_aligned
+
+MATCHED_ROWS = 2048  # a random sample stands for a larger target
+MEAN_DRAWS, INTERVAL_DRAWS = 200, 1000
+DISAGREEMENT = 1.05  # in R-hat
+SITES = ("offset", "gain", "balance")
 
 
-@dataclass(frozen=True, eq=False)
-class Correction:
-    """Equally likely corrections gain · f(x) + offset to the scores f of one state.
+class AdaptedClassifier(Predictor, ClassifierMixin, BaseEstimator):
+    """What `adapt` returns: `source`, a fitted classifier, with corrections to its log odds.
 
-    `gain` and `offset` have a row per draw. The offset includes the change in the class balance.
+    `fit` adapts `source` afresh to other rows, and a clone keeps `source` as it is.
     """
 
-    state: State
-    gain: np.ndarray
-    offset: np.ndarray
+    def __init__(
+        self,
+        source: StreamingClassifier,
+        method: str = "posterior",
+        *,
+        draws: int = 1000,
+        warmup: int = 200,
+        chains: int = 4,
+        seed: int | None = 0,
+        progress: bool = True,
+    ) -> None:
+        self.source = source
+        self.method = method
+        self.draws = draws
+        self.warmup = warmup
+        self.chains = chains
+        self.seed = seed
+        self.progress = progress
 
-
-@dataclass(frozen=True, eq=False)
-class Match:
-    """For plots: samples of the scores matched, the reference's classes and their mix."""
-
-    reference: np.ndarray
-    codes: np.ndarray
-    before: np.ndarray
-    after: np.ndarray
-    balance: np.ndarray
-
-
-@dataclass(eq=False, repr=False)
-class AdaptedClassifier(Predictor):
-    """What `adapt` returns. It predicts as the classifier did, averaging over the corrections.
-
-    Attributes
-    ----------
-    balance : the target's class shares; for "posterior", with a 95% interval.
-    distance_before, distance_after : J, summed over the classes' scores.
-    modes : for "posterior", each reading of the target with its weight, R-hat and divergences.
-    idata : the NUTS draws in the heaviest mode. `mode_idata` lists those of every mode.
-    last : for "boost", the classifier of the last round. This one is the combination of all.
-    """
-
-    method: str
-    corrections: list[Correction]
-    unlabeled: Any
-    balance: pd.DataFrame
-    distance_before: float
-    distance_after: float
-    match: Match
-    modes: pd.DataFrame | None = None
-    mode_idata: tuple[Any, ...] = ()
-    last: "AdaptedClassifier | None" = None
-
-    def __post_init__(self) -> None:
-        self._state = self.corrections[0].state
-
-    @property
-    def idata(self) -> Any:
-        return self.mode_idata[0] if self.mode_idata else None
-
-    def _scores(self, rows: Rows) -> np.ndarray:
-        """The scores whose calibrated probabilities are the mean of the draws' probabilities."""
-        if self._n_draws == 1:
-            return self._moments(rows)[0]
-        calibration = self._state.calibration
-        chances = np.zeros((rows.shape[0], len(self.classes_)))
-        for each in self.corrections:
-            scores = each.state.scores(rows)
-            for block in row_blocks(len(scores), each.gain.size):
-                drawn = each.gain[:, None] * scores[block] + each.offset[:, None]
-                chances[block] += calibration.probabilities(drawn).sum(axis=0)
-        scores = np.log(chances / self._n_draws + 1e-300) / calibration.slope
-        return scores[:, 1:] - scores[:, :1] if scores.shape[1] == 2 else scores
-
-    def _latent(self, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
-        mean, variance = self._moments(rows)
-        for each in self.corrections:
-            variance += each.state.variances(rows) * np.sum(each.gain**2, axis=0) / self._n_draws
-        return mean, variance
-
-    def _moments(self, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
-        """The mean and variance, over the corrections, of the corrected mean score."""
-        first, second = np.zeros((2, rows.shape[0], len(self._state.posteriors)))
-        for each in self.corrections:
-            f, g, c = each.state.scores(rows), each.gain, each.offset
-            first += (f * g.sum(0) + c.sum(0)) / self._n_draws
-            second += (
-                f**2 * (g**2).sum(0) + 2 * f * (g * c).sum(0) + (c**2).sum(0)
-            ) / self._n_draws
-        return first, np.maximum(second - first**2, 0)
+    def fit(self, X: Any, y: Any = None) -> Self:
+        """Adapt `source` to these rows. y may give the labels of a few."""
+        checks.choice("method", self.method, ("posterior", "descent", "boost"))
+        run = Run(checks.count("draws", self.draws, least=4), self.warmup, self.chains)
+        state, rows = self.source.state_, self.source._read(X)
+        shape = run.chains, run.warmup + run.draws, 8 * len(state.classes)
+        checks.fits("The draws", shape, "Lower draws or chains.")
+        if rows.shape[0] == 0:
+            raise ValueError("X_new has no rows to adapt to.")
+        if not abs(state.features.encoding(rows)).max() < 1e50:
+            raise ValueError("X_new has values so large that their moments overflow.")
+        codes = np.full(rows.shape[0], -1)
+        if y is not None:
+            found = labels.read_labels(y, self.unlabeled)
+            checks.same_length(len(codes), len(found[0]))
+            check_aligned(X, y, "y")
+            codes = labels.encode(*found, state.classes)
+        reference, rng = Reference.of(state), np.random.default_rng(self.seed)
+        order = rng.permutation(len(codes))
+        known, sample = order[codes[order] >= 0], rows[order[:MATCHED_ROWS]]
+        with progress.watched(self.progress):
+            if self.method == "posterior":
+                results = [infer_drift(reference, sample, rows[known], codes[known], run, rng)]
+            elif len(known):
+                raise ValueError(f'method="{self.method}" cannot use labels; "posterior" can.')
+            else:
+                results = match_weights(reference, sample, self.method, rng)
+        self._state, self._results = state, results
+        modes = self.modes
+        if modes is not None and (unsure := modes.weight[modes.r_hat > DISAGREEMENT].sum()) > 0.1:
+            warnings.warn(
+                f"Chains disagree (R-hat above {DISAGREEMENT}) in modes that hold {unsure:.0%} of "
+                "the posterior. See .modes, or raise draws.",
+                stacklevel=3,
+            )
+        return self
 
     @property
-    def _n_draws(self) -> int:
-        return sum(len(each.gain) for each in self.corrections)
+    def unlabeled(self) -> Any:  # type: ignore[override]
+        return self.source.unlabeled
 
-    def __repr__(self) -> str:
+    @property
+    def balance(self) -> pd.DataFrame:
+        """The target's class shares; for "posterior", with a 95% interval."""
+        shares, index = self._result.shares, pd.Index(self.classes_, name="class")
+        return pd.DataFrame(shares, index, ["mean", "2.5%", "97.5%"][: shares.shape[1]])
+
+    @property
+    def modes(self) -> pd.DataFrame | None:
+        """For "posterior", the readings of the target that matter, with weights and R-hats."""
+        with np.errstate(all="ignore"):
+            rows = [
+                (
+                    *c.names.tolist(),
+                    float(c.weight),
+                    max(split_gelman_rubin(x).max() for x in c.draws),
+                )
+                for c in self._sampled
+            ]
+        table = pd.DataFrame(rows, columns=["drift", "balance", "weight", "r_hat"])
+        return table.rename_axis("mode") if rows else None
+
+    @property
+    def mode_idata(self) -> tuple[InferenceData, ...]:
+        """The draws of the offset, gain and balance in each mode."""
+        sites = ({name: getattr(c.draws, name) for name in SITES} for c in self._sampled)
+        return tuple(map(self._container, sites))
+
+    @property
+    def idata(self) -> InferenceData:
+        """The draws in the heaviest mode. `medppl.sample` mixes the modes."""
+        return self.mode_idata[0] if self._sampled else None
+
+    @property
+    def distance_before(self) -> float:
+        """J between the reference's scores and the target's, summed over the scores."""
+        reference = Reference.of(self.state_)
+        return reference.distance(self._result.before, reference.balance)[0]
+
+    @property
+    def distance_after(self) -> float:
+        """J for the corrected scores, with the reference at the balance that was matched."""
+        return Reference.of(self.state_).distance(self._result.after, self._result.mix)[0]
+
+    @property
+    def last(self) -> Self | None:
+        """For "boost", the classifier of the last round. This one is the combination of all."""
+        last = copy.copy(self)
+        last._results = self._results[1:]
+        return last if last._results else None
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write the source and its corrections to one file, which `medppl.load` opens."""
+        sizes = np.array([self.draws, self.warmup, self.chains])
+        arrays = {"method": np.array(self.method), "sizes": sizes}
+        files.save(path, self.source, arrays | flattened(tuple(self._results), "results"))
+
+    @classmethod
+    def from_arrays(cls, source: StreamingClassifier, arrays: dict[str, np.ndarray]) -> Self:
+        """The classifier that `save` wrote. Arrays that do not suit `source` are refused."""
+        try:
+            draws, warmup, chains = arrays["sizes"].tolist()
+            self = cls(source, str(arrays["method"]), draws=draws, warmup=warmup, chains=chains)
+            names = ["results.0", "results.1"][: 1 + ("results.1.mix" in arrays)]
+            self._state, self._results = source.state_, [restored(arrays, n) for n in names]
+            self._probabilities(source.state_.reference().rows[:1])
+        except (KeyError, IndexError, TypeError, ValueError) as error:
+            raise ValueError(f"The file's adaptation does not suit its model: {error}") from error
+        return self
+
+    def __sklearn_clone__(self) -> Self:
+        return type(self)(**self.get_params(deep=False))
+
+    def __repr__(self, N_CHAR_MAX: int = 700) -> str:
+        if not self.__sklearn_is_fitted__():
+            return f"AdaptedClassifier({self.source!r}, {self.method!r})"
+        tables = (t.round(3).to_string() for t in (self.balance, self.modes) if t is not None)
+        return "\n\n".join([f"{self.source!r} adapted by {self.method!r}", *tables])
+
+    def _repr_mimebundle_(self, **kwargs: Any) -> dict[str, str]:
+        return {"text/plain": repr(self)}
+
+    _repr_html_ = None  # scikit-learn's diagram would hide the tables
+
+    @property
+    def _result(self) -> Adaptation:
+        return self.state_ and self._results[0]  # type: ignore[return-value]
+
+    @property
+    def _sampled(self) -> list[Any]:
+        return [each for each in self._result.corrections if each.names.size]
+
+    def _probabilities(self, rows: Rows) -> np.ndarray:
+        state, modes = self.state_, apportioned(self._result.corrections, MEAN_DRAWS)
         parts = [
-            f"Classifier adapted by {self.method!r}: "
-            f"J from {self.distance_before:.3g} to {self.distance_after:.3g}",
-            *(t.round(3).to_string() for t in (self.balance, self.modes) if t is not None),
+            sum(n * c.probabilities(state, x, min(n, c.draws.gain.size)).mean(0) for c, n in modes)
+            for x in blocks(state, rows, MEAN_DRAWS)
         ]
-        return "\n\n".join(parts)
+        return np.concatenate(parts) / MEAN_DRAWS
 
+    def _decisions(self, rows: Rows) -> np.ndarray:
+        scores = np.log(self._probabilities(rows) + 1e-300)
+        return np.diff(scores) if scores.shape[1] == 2 else scores
 
-def with_weights(state: State, weights: np.ndarray) -> State:
-    """The state with each posterior's mean (θ, b) moved to a column of `weights`."""
-    moved = (p.centred_on(w[:-1], w[-1]) for p, w in zip(state.posteriors, weights.T, strict=True))
-    return replace(state, posteriors=tuple(moved))
+    def _latent(self, rows: Rows) -> Cavity:
+        state, corrections = self.state_, self._result.corrections
+        weights = [each.weight for each in corrections]
+        parts = [[each.moments(state, x) for each in corrections] for x in blocks(state, rows, 1)]
+        means, variances = np.concatenate(parts, axis=2).swapaxes(0, 1)
+        mean = np.average(means, 0, weights)
+        return Cavity(mean, np.average(variances + (means - mean) ** 2, 0, weights))
+
+    def _quantiles(self, rows: Rows, levels: list[float]) -> np.ndarray:
+        state, modes = self.state_, apportioned(self._result.corrections, INTERVAL_DRAWS)
+
+        def ends(x: Rows) -> np.ndarray:
+            rng = np.random.default_rng(0)  # the same draws for every block of rows
+            drawn = [each.log_odds(state, x, each.draws.thinned(n), rng) for each, n in modes]
+            return np.quantile(softmax(logits(np.concatenate(drawn)), axis=2), levels, axis=0)
+
+        return np.concatenate([ends(x) for x in blocks(state, rows, INTERVAL_DRAWS)], axis=1)
+
+    def _draws(
+        self, run: Run, rng: np.random.Generator, var_names: Sequence[str] | str | None, X: Any
+    ) -> InferenceData:
+        """For `medppl.sample`: the modes' draws, taken at random in proportion to their weights."""
+        if not self._sampled:
+            raise ValueError(f'method="{self.method}" gives one boundary, and no draws.')
+        names = [var_names] if isinstance(var_names, str) else var_names or (*SITES, "mode")
+        known = (*SITES, "mode", *(() if X is None else ("score", "probability")))
+        kept = {checks.choice("Each of var_names", name, known) for name in names}
+        rows, total = None if X is None else self._read(X), run.chains * run.draws
+        size = total, len(self.classes_), 4 + (0 if rows is None else 3 * rows.shape[0])
+        checks.fits("The draws", size, "Lower draws, or pass fewer rows as X.")
+        parts = []
+        for mode, (each, n) in enumerate(apportioned(self._result.corrections, total)):
+            draws = each.draws.at(np.resize(rng.permutation(each.draws.gain.size), n))
+            sites = draws._asdict() | {"mode": np.full(n, mode)}
+            parts.append({name: sites[name] for name in sites if name in kept})
+            if rows is not None:
+                scores = each.log_odds(self.state_, rows, draws, rng)
+                parts[-1]["score"] = scores if scores.shape[2] > 1 else scores[..., 0]
+                parts[-1]["probability"] = softmax(logits(scores), axis=2)
+        order = rng.permutation(total).reshape(run.chains, run.draws)
+        return self._container({k: np.concatenate([p[k] for p in parts])[order] for k in parts[0]})
+
+    def _container(self, sites: dict[str, np.ndarray]) -> InferenceData:
+        is_binary = len(self.classes_) == 2
+        dims = {"offset": ("scored",), "balance": ("class",), "probability": ("row", "class")}
+        dims["score"] = ("row",) if is_binary else ("row", "class")
+        coords = {"class": self.classes_, "scored": self.classes_[is_binary:]}
+        return to_arviz({"posterior": sites}, dims, coords)

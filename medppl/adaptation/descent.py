@@ -1,12 +1,16 @@
 """The pdf-matching paper's two methods, which move all the weights (θ, b) to lower J.
 
-`rows` are the target's features with a column of ones, and `weights` has a column per posterior.
+`rows` are the target's features with a column of ones, and `weights` has a column for each score.
 """
 
 import numpy as np
 
+from medppl.adaptation.correction import Adaptation, Correction, Draws
+from medppl.adaptation.movement import View
 from medppl.adaptation.reference import Reference
-from medppl.estimators.calibration import logits
+from medppl.adaptation.weights import Move
+from medppl.features.kernels import Rows
+from medppl.stream.calibration import logits
 
 MAX_STEPS = 100
 LEAST_GAIN = 1e-3  # a step that lowers J by less than this share is the last
@@ -15,7 +19,29 @@ SUBSET_ROWS = 100
 SETTLED = 0.005  # boosting stops when a round changes the class of fewer rows than this share
 
 
-def descend(rows: np.ndarray, weights: np.ndarray, reference: Reference) -> np.ndarray:
+def match_weights(
+    reference: Reference, target: Rows, method: str, rng: np.random.Generator
+) -> list[Adaptation]:
+    """The result of "descent"; or of "boost", the combined one and that of the last round."""
+    features, trained = reference.state.features, reference.weights.T
+    rows, view = features(target), View.unchanged(len(features.encoding))
+    zeros = np.zeros((1, 1, trained.shape[1]))
+
+    def result(weights: np.ndarray) -> Adaptation:
+        after = rows @ weights
+        shares = np.eye(len(reference.balance))[logits(after).argmax(axis=1)].mean(axis=0)
+        draws = Draws(np.ones((1, 1)), zeros, zeros, shares[None, None])
+        move = Move.exactly((weights - trained).T)
+        correction = Correction(np.zeros(0, dtype=str), np.array(1.0), view, move, draws)
+        mix = reference.balance if method == "descent" else shares
+        return Adaptation((correction,), shares[:, None], rows @ trained, after, mix)
+
+    if method == "descent":
+        return [result(descend(rows, trained, reference))]
+    return [result(weights) for weights in boost(rows, trained, reference, rng)]
+
+
+def descend(rows: Rows, weights: np.ndarray, reference: Reference) -> np.ndarray:
     """w ← w − η∇J (the paper's equation 8), with η found by backtracking.
 
     No step moves the scores by more than a bandwidth, so the descent stays in its basin. The
@@ -24,15 +50,13 @@ def descend(rows: np.ndarray, weights: np.ndarray, reference: Reference) -> np.n
     scores = rows @ weights
     value, slopes = reference.distance(scores, reference.balance)
     reach, centre = 1.0, np.append(rows[:, :-1].mean(axis=0), 0)
-    centred = rows - centre
     # What J would be by chance alone, at most. Going lower fits the noise in these rows.
-    noise = (
-        np.sum(1 / reference.bandwidth) / np.sqrt(4 * np.pi) * (1 / len(rows) + 1 / reference.size)
-    )
+    noise = np.sum(1 / reference.bandwidth) / np.sqrt(4 * np.pi)
+    noise *= 1 / len(scores) + 1 / reference.size(reference.balance)
     for _ in range(MAX_STEPS):
         if value < noise:
             break
-        direction = -centred.T @ slopes
+        direction = np.outer(centre, slopes.sum(axis=0)) - rows.T @ slopes
         steepness = np.sum(direction**2)
         direction[-1] -= centre @ direction
         change = rows @ direction
@@ -53,7 +77,7 @@ def descend(rows: np.ndarray, weights: np.ndarray, reference: Reference) -> np.n
 
 
 def boost(
-    rows: np.ndarray, weights: np.ndarray, reference: Reference, rng: np.random.Generator
+    rows: Rows, weights: np.ndarray, reference: Reference, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
     """The paper's Algorithm 1, from trained `weights` (step 1): the combined and last weights."""
     pseudo_classes = logits(rows @ weights).argmax(axis=1)  # step 2

@@ -1,80 +1,152 @@
-"""What the features themselves say about drift, before any scores are matched."""
+"""What the columns themselves say about drift, before any scores are matched."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
+from scipy.optimize import nnls
 
 from medppl.adaptation.reference import Reference
-from medppl.estimators.columns import Scaler
-from medppl.estimators.state import State
-from medppl.features.kernels import Rows
+from medppl.features.kernels import Rows, dense
+from medppl.models.drift import Movement
 
-SAMPLE_ROWS = 2_000
-LEAST_ROWS_TO_STANDARDISE = 10
+TRIALS, TRIAL_ROWS = 32, 64
+CORRELATED = 64  # the most columns whose correlations are compared
 
 
-@dataclass(frozen=True)
-class Movement:
-    """How far the mean feature moved off the class means' span, which no new balance can cause.
+class View(NamedTuple):
+    """Encoded columns times `scale`, plus `shift`."""
 
-    `size` is in units of the features' spread within a class. `score_shift` is how far each score
-    would move if the features drifted that much, independently of one another. Both are zero
-    unless the movement stands out from sampling noise.
+    scale: np.ndarray
+    shift: np.ndarray
+
+    @classmethod
+    def unchanged(cls, width: int) -> "View":
+        return cls(np.ones(width), np.zeros(width))
+
+    def __call__(self, columns: Rows) -> Rows:
+        if not sparse.issparse(columns):
+            return columns * self.scale + self.shift
+        ones = sparse.csr_array(np.ones((columns.shape[0], 1)))
+        return columns + ones @ sparse.csr_array(self.shift[None])
+
+
+class Columns:
+    """The target's encoded columns beside the reference's. Sparse ones are never rescaled.
+
+    `balance` is the one that best explains their moments.
     """
 
-    size: float
-    score_shift: np.ndarray
+    def __init__(self, reference: Reference, columns: Rows) -> None:
+        self.reference, self.is_sparse = reference, sparse.issparse(columns)
+        source, members = reference.columns, reference.members
+        self.means, self.squares = members @ source, members @ source**2
+        sd = np.sqrt(self._moments(np.full(len(members), 1 / len(members)))[1])
+        self.unit = np.divide(1, sd, out=0 * sd, where=sd > 1e-9 * np.abs(self.means[0]))
+        if not self.is_sparse:
+            # A wild cell is no drift, so it is drawn in to a fence far beyond the other rows.
+            low, high = np.quantile(columns, [0.05, 0.95], axis=0, method="nearest")
+            reach = 2 * np.maximum(high - low, 3 * sd)
+            columns = np.clip(columns, low - reach, high + reach)
+            self.fourths = members @ np.square((source - self.means[reference.codes]) ** 2)
+        self.tamed, self.mean = columns, columns.mean(axis=0)
+        self.variance = np.maximum((columns**2).mean(axis=0) - self.mean**2, 0)
+        self.information = self.means.var(axis=0) * self.unit**2 + 1e-100
+        # The means alone take a middle class for a mix of its neighbours. The spreads can tell.
+        gaps = (self.means - self.mean) * self.unit
+        wider = gaps**2 + (self.squares - self.means**2 - self.variance) * self.unit**2
+        fits = _closest_mix(gaps), _closest_mix(np.hstack([gaps, wider / np.sqrt(2)]))
+        self.balance = min(fits, key=self._unexplained)
+
+    def movement(self, score: Callable[[Rows], np.ndarray], rng: np.random.Generator) -> Movement:
+        """The change in the columns, and what changes of that size do to `score`.
+
+        They are tried on reference rows with random signs, and the means' as they happened too. So
+        a column that the score ignores is no evidence of drift.
+        """
+        moves, ratios = self._changes(self.balance)
+        weights = self.balance @ self.reference.members
+        rows = self.reference.columns[rng.choice(len(weights), TRIAL_ROWS, p=weights)]
+        centre, before, ones = rows.mean(axis=0), score(rows), np.ones(len(moves))
+
+        def shift(signs: np.ndarray) -> np.ndarray:
+            return np.mean(score(View(ones, signs * moves)(rows)) - before, axis=0)
+
+        def stretch(signs: np.ndarray) -> float:
+            scale = np.exp(signs * ratios.clip(-1, 1))
+            after = score(View(scale, centre * (1 - scale))(rows))
+            return np.log((after.var(axis=0).sum() + 1e-9) / (before.var(axis=0).sum() + 1e-9)) / 2
+
+        trials = rng.choice([-1.0, 1.0], (TRIALS, len(moves)))
+        shifts = np.hypot(_rms([shift(signs) for signs in trials]), shift(ones))
+        stretches = _rms([stretch(signs) for signs in trials]) if ratios.any() else 0.0
+        # To pass for a new balance, a drift must move each informative column just so.
+        shares = self.information / self.information.sum()
+        seen = shares @ ((moves != 0) | (ratios != 0))
+        coincidence = max(0.5 ** (1 / (shares @ shares)), seen**2, 1e-100)
+        return Movement(shifts, float(stretches), float(_rms(ratios)), coincidence)
+
+    def view(self, balance: np.ndarray, rescaling: float | None) -> View:
+        """The view that gives the columns the means and spreads of the reference at `balance`."""
+        if rescaling is None or self.is_sparse:
+            return View.unchanged(len(self.mean))
+        ratios = self._changes(balance)[1]
+        scale = np.exp(-ratios * min(1, rescaling / (_rms(ratios) + 1e-12)))
+        return View(scale, balance @ self.means - scale * self.mean)
+
+    def likeness(self, balance: np.ndarray) -> float:
+        """The size of a sample whose correlations would be as far from the reference's as these.
+
+        No shift or scale of a column changes them, so they show drift that no reading describes.
+        """
+        chosen = np.argsort(-self.information)[:CORRELATED]
+        source, target = (dense(rows[:, chosen]) for rows in (self.reference.columns, self.tamed))
+        weights = balance @ self.reference.members
+        both = [np.cov(source.T, aweights=weights, ddof=0), np.cov(target.T, ddof=0)]
+        sds = np.sqrt([np.atleast_2d(each).diagonal() for each in both])
+        varies = np.flatnonzero(np.all(sds * self.unit[chosen] > 1e-4, axis=0))
+        if len(varies) < 2:
+            return np.inf
+        ours, theirs = (
+            each[np.ix_(varies, varies)] / np.outer(sd, sd)
+            for each, sd in zip(both, sds[:, varies], strict=True)
+        )
+        return len(varies) * (len(varies) - 1) / (np.sum((ours - theirs) ** 2) + 1e-12)
+
+    def _unexplained(self, balance: np.ndarray) -> float:
+        moves, ratios = self._changes(balance)
+        return np.sum((moves * self.unit) ** 2) + 2 * np.sum(ratios**2)
+
+    def _moments(self, balance: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        mean = balance @ self.means
+        return mean, np.maximum(balance @ self.squares - mean**2, 0)
+
+    def _changes(self, balance: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The change in each column's mean and log spread, less the most that noise would give."""
+        mean, variance = self._moments(balance)
+        noise = 1 / self.tamed.shape[0] + 1 / self.reference.size(balance)
+        noise *= 2 * np.log(2 * len(mean))  # the largest of so many squared normal deviates
+        moves = _beyond(self.mean - mean, noise * np.maximum(variance, self.variance))
+        ratios = np.zeros(len(mean))
+        if not self.is_sparse:
+            varies = np.minimum(variance, self.variance) * self.unit**2 > 1e-10
+            kurtosis = np.maximum((balance @ self.fourths)[varies] / variance[varies] ** 2, 3)
+            found = np.log(self.variance[varies] / variance[varies]) / 2
+            ratios[varies] = _beyond(found, noise * (kurtosis - 1) / 4)
+        return moves * (self.unit > 0), ratios
 
 
-def measure_movement(
-    state: State, reference: Reference, scaled: Rows, rng: np.random.Generator
-) -> Movement:
-    """The movement from the reservoir to the standardised target rows."""
-    rows = state.reservoir.rows, scaled[rng.permutation(scaled.shape[0])[:SAMPLE_ROWS]]
-    source, target = (state.features(each)[0] for each in rows)
-    size, moved = _off_axis(reference, source, target, rng)
-    if state.basis is not None and not sparse.issparse(scaled):
-        # A kernel's features fade as rows move away, so their mean understates the movement.
-        size = max(size, _off_axis(reference, *rows, rng)[0])
-    return Movement(size, np.sqrt(moved**2 @ state.means**2))
+def _closest_mix(gaps: np.ndarray) -> np.ndarray:
+    """The shares π with the least |π · gaps|: a cone's least squares, scaled to the simplex."""
+    cone = np.vstack([gaps.T / (np.abs(gaps).max() or 1), np.ones(len(gaps))])
+    shares = nnls(cone, np.arange(len(cone)) == len(cone) - 1, maxiter=100 * len(gaps))[0]
+    return shares / shares.sum()
 
 
-def _off_axis(
-    reference: Reference, source: np.ndarray, target: np.ndarray, rng: np.random.Generator
-) -> tuple[float, np.ndarray]:
-    """The size of the movement beyond noise, and that movement."""
-    classes = range(len(reference.balance))
-    means = np.array([source[reference.codes == c].mean(axis=0) for c in classes])
-    axes = np.linalg.qr((means[1:] - means[0]).T).Q
-
-    def off_axis(rows: np.ndarray) -> np.ndarray:
-        return rows - (rows @ axes) @ axes.T
-
-    moved = off_axis(target.mean(axis=0) - means[0])
-    # Classes differ in spread, and the target may be all of the widest.
-    within = off_axis(source - means[reference.codes])
-    spreads = np.bincount(reference.codes, np.sum(within**2, axis=1)) / np.bincount(reference.codes)
-    spread = spreads.max()
-    some = within[rng.permutation(len(within))[:300]]
-    unevenness = np.sqrt(2 * np.sum((some @ some.T) ** 2)) / (np.sum(some**2) + 1e-300)
-    noise = spread * (1 / len(target) + 1 / np.bincount(reference.codes).min())
-    excess = moved @ moved - noise * (1 + 3 * unevenness)
-    if excess <= 0 or axes.shape[1] >= len(axes):
-        return 0.0, 0 * moved
-    size = np.sqrt(excess / (reference.balance @ spreads + 1e-12))
-    return float(size), moved * np.sqrt(excess / (moved @ moved))
+def _beyond(change: np.ndarray, noise: np.ndarray) -> np.ndarray:
+    return np.sign(change) * np.sqrt(np.maximum(change**2 - noise, 0))
 
 
-def restandardiser(state: State, reference: Reference, scaled: Rows) -> Scaler | None:
-    """A scaler under which the target's columns have the training rows' means and sds."""
-    if sparse.issparse(scaled) or len(scaled) < LEAST_ROWS_TO_STANDARDISE:
-        return None
-    weights, source = reference.weights(reference.balance), state.reservoir.rows
-    mean = weights @ source
-    sd, target_sd = np.sqrt(weights @ (source - mean) ** 2), scaled.std(axis=0)
-    varies = (target_sd > 1e-6 * sd) & (sd > 0)
-    ratio = np.divide(sd, target_sd, out=np.ones_like(sd), where=varies)
-    unit = state.scaler.weight
-    shift = np.divide(scaled.mean(axis=0) - mean / ratio, unit, out=0 * unit, where=unit > 0)
-    return Scaler(state.scaler.centre + shift, unit * ratio)
+def _rms(values: np.ndarray | list) -> np.ndarray:
+    return np.sqrt(np.mean(np.square(values), axis=0))

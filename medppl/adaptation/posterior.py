@@ -1,103 +1,148 @@
-"""Adaptation by averaging over the posterior of the drift and the class balance."""
+"""Adaptation by averaging over the readings of a target, and over the drift within each."""
 
-import warnings
 from dataclasses import replace
-from typing import Any
 
+import jax
 import numpy as np
-import pandas as pd
-from numpyro.diagnostics import split_gelman_rubin
+from scipy.special import logsumexp, softmax
 
-from medppl.adaptation.adapted import Correction
-from medppl.adaptation.hypotheses import Hypothesis, Problem
-from medppl.adaptation.modes import find_modes
-from medppl.adaptation.movement import measure_movement, restandardiser
+from medppl.adaptation.correction import Adaptation, Correction, Draws
+from medppl.adaptation.modes import Mode
+from medppl.adaptation.readings import Peak, Readings
 from medppl.adaptation.reference import Reference
-from medppl.estimators.state import State
+from medppl.adaptation.weights import Move, move_from_labels
 from medppl.features.kernels import Rows
-from medppl.inference.containers import to_arviz
 from medppl.inference.nuts import Run
+from medppl.models.drift import UNSEEN
 
-KEPT_DRAWS = 200  # that predictions average over
-DISAGREEMENT = 1.05  # in R-hat
-DIMS = {"offset": ("score",), "gain": ("score",), "balance": ("class",)}
+NEGLIGIBLE = 15.0  # nats below the highest peak
+LEAST_WEIGHT = 0.01  # of a mode that is sampled
+PILOT_DRAWS, EVIDENCE_DRAWS, SHARE_DRAWS = 256, 512, 200
+MOVE_SDS = 0.3, 2.0  # what δ adds to a log odds: from next to nothing to all that a risk spans
+TAILS = [0.025, 0.975]
 
 
 def infer_drift(
-    state: State,
     reference: Reference,
     rows: Rows,
-    scores: np.ndarray,
+    labelled: Rows,
+    codes: np.ndarray,
     run: Run,
     rng: np.random.Generator,
-) -> dict[str, Any]:
-    """The corrections, the corrected scores and balance in the heaviest mode, and the summaries."""
-    scaled = state.scaler(rows)
-    movement = measure_movement(state, reference, scaled, rng)
-    states, views = [state], [scores]
-    if movement.size and (scaler := restandardiser(state, reference, scaled)):
-        states.append(replace(state, scaler=scaler))
-        views.append(states[1].scores(rows))
-    problem = Problem(reference, views, movement)
-    modes = find_modes(problem, list(problem.hypotheses()), rng)
-
-    coords = {"class": state.classes, "score": state.classes[-len(state.posteriors) :]}
-    sampled: list[dict[str, np.ndarray]] = []
-    summaries, idata = [], []
-    for mode in modes:
-        sites, stats = mode.sample(
-            replace(run, draws=max(run.draws // 4, 4)) if sampled else run, rng
-        )
-        with np.errstate(all="ignore"):
-            rhat = np.max([np.max(split_gelman_rubin(each)) for each in sites.values()])
-        h = mode.hypothesis
-        summaries.append((h.drift, h.balance, mode.weight, rhat, stats["diverging"].sum()))
-        sites["offset"] = _offset_of_raw_scores(problem, h, sites)
-        idata.append(to_arviz({"posterior": sites, "sample_stats": stats}, DIMS, coords))
-        sampled.append({name: x.reshape(-1, x.shape[-1]) for name, x in sites.items()})
-    table = pd.DataFrame(summaries, columns=["drift", "balance", "weight", "r_hat", "divergences"])
-    if (unsure := table["weight"][~(table["r_hat"] < DISAGREEMENT)].sum()) > 0.1:
-        warnings.warn(
-            f"Chains disagree (R-hat above {DISAGREEMENT}) in modes that hold {unsure:.0%} of the "
-            "posterior, so the target fits several readings. See .modes, or raise draws.",
-            stacklevel=3,
-        )
-
-    parts: dict[int, list[np.ndarray]] = {}
-    for mode, sites in zip(modes, sampled, strict=True):
-        kept = np.linspace(0, len(sites["gain"]) - 1, round(KEPT_DRAWS * mode.weight)).astype(int)
-        # Bayes' rule moves each class's log odds by the change in its share.
-        shift = np.log(sites["balance"][kept] / reference.balance) / state.calibration.slope
-        shift = shift[:, 1:] - shift[:, :1] if shift.shape[1] == 2 else shift
-        pair = np.array([sites["gain"][kept], sites["offset"][kept] + shift])
-        parts.setdefault(mode.hypothesis.view, []).append(pair)
-
-    shares = np.concatenate([sites["balance"] for sites in sampled])
-    weights = np.concatenate(
-        [
-            np.full(len(s["gain"]), m.weight / len(s["gain"]))
-            for m, s in zip(modes, sampled, strict=True)
+) -> Adaptation:
+    """The posterior given a sample of the target's `rows`, and its `labelled` rows."""
+    encoding = reference.state.features.encoding
+    readings = Readings(reference, encoding(rows), encoding(labelled), codes, rng)
+    with jax.enable_x64(True):
+        peaks = _distinct(readings.peaks())
+        peaks = [
+            p._replace(mode=p.mode.refined(PILOT_DRAWS, _rivals(p, peaks), rng)) for p in peaks
         ]
-    )
-    lower, upper = np.quantile(
-        shares, [0.025, 0.975], axis=0, weights=weights, method="inverted_cdf"
-    )
-    best = {name: x.mean(axis=0) for name, x in sampled[0].items()}
-    return {
-        "corrections": [
-            Correction(states[v], *np.concatenate(p, axis=1)) for v, p in parts.items()
-        ],
-        "after": best["gain"] * views[modes[0].hypothesis.view] + best["offset"],
-        "mix": best["balance"],
-        "shares": {"mean": weights @ shares, "2.5%": lower, "97.5%": upper},
-        "modes": table.rename_axis("mode"),
-        "mode_idata": tuple(idata),
-    }
+        drawn = [p.mode.proposals(EVIDENCE_DRAWS, _rivals(p, peaks), rng) for p in peaks]
+        log_weights = np.array([p.log_prior + w for p, (_, w) in zip(peaks, drawn, strict=True)])
+        weights = softmax(logsumexp(log_weights, axis=1))
+        kept = np.argsort(-weights)[: np.sum(weights >= LEAST_WEIGHT)]
+        corrections = []
+        for i, weight in zip(kept, weights[kept] / weights[kept].sum(), strict=True):
+            size = run if i == kept[0] else replace(run, draws=max(run.draws // 4, 4))
+            rivals = _rivals(peaks[i], peaks)
+            mode = peaks[i].mode.refined(max(run.chains * run.warmup, PILOT_DRAWS), rivals, rng)
+            points = mode.chains(size, rivals, rng)
+            corrections.append(_correction(readings, peaks[i], weight, points))
+    if len(codes):
+        corrections = [_moved(each, readings, rows, labelled, codes) for each in corrections]
+
+    shares = _shares(readings, peaks, np.array([x for x, _ in drawn]), log_weights, rng)
+    view, (gain, offset, _, mix) = corrections[0].view, corrections[0].draws.pooled()
+    before, viewed = (reference.log_odds(each) for each in (readings.rows, view(readings.rows)))
+    after = gain.mean() * viewed + offset.mean(axis=0)
+    return Adaptation(tuple(corrections), shares, before, after, mix.mean(axis=0))
 
 
-def _offset_of_raw_scores(
-    problem: Problem, hypothesis: Hypothesis, sites: dict[str, np.ndarray]
+def _distinct(peaks: list[Peak]) -> list[Peak]:
+    """The peaks that matter, overall or among those of a new balance, each once."""
+    kept: list[Peak] = []
+    for peak in sorted(peaks, key=_height, reverse=True):
+        is_new = peak.reading.balance == "new"
+        top = max(_height(p) for p in peaks if p.reading.balance == "new" or not is_new)
+        is_known = any(mode.holds(peak.mode) for mode in _rivals(peak, kept))
+        if _height(peak) > top - NEGLIGIBLE and not is_known:
+            kept.append(peak._replace(mode=peak.mode.curved()))
+    return kept
+
+
+def _height(peak: Peak) -> float:
+    return peak.log_prior + peak.mode.height
+
+
+def _rivals(peak: Peak, peaks: list[Peak]) -> list[Mode]:
+    """The other modes of the same reading."""
+    return [p.mode for p in peaks if p is not peak and p.reading[:2] == peak.reading[:2]]
+
+
+def _correction(readings: Readings, peak: Peak, weight: float, points: np.ndarray) -> Correction:
+    """A mode's draws, from standard units to log odds."""
+    sites, units, reference = peak.mode.sites(points), readings.units, readings.reference
+    gain = sites["gain"][..., None]
+    offset = (readings.centre + sites["offset"] - gain * peak.reading.pivot) @ units.back
+    shifts = offset + (1 - gain) * units.origin, np.log(sites["balance"] / reference.balance)
+    n_scores = reference.scores.shape[1]
+    offset, tilt = (np.diff(each) if n_scores == 1 else each for each in shifts)
+    draws = Draws(sites["gain"], offset, tilt, sites["balance"])
+    unmoved = Move.exactly(np.zeros((n_scores, 0)))
+    return Correction(
+        np.array(peak.reading[:2]), np.array(weight), peak.reading.view, unmoved, draws
+    )
+
+
+def _moved(
+    correction: Correction, readings: Readings, rows: Rows, labelled: Rows, codes: np.ndarray
+) -> Correction:
+    """With δ given the labels and the mean drift. A priori it is as large as the offset."""
+    state = readings.reference.state
+    scores = correction.typical(state, labelled)[0]
+    log_odds = scores.mean + correction.draws.tilt.mean(axis=(0, 1))
+    shifts = UNSEEN * readings.moved.shift[:, None] * readings.units.back
+    typical = np.clip(np.linalg.norm(shifts) / np.sqrt(len(shifts)), *MOVE_SDS)
+    target, known = (
+        state.features.of_encoded(correction.view(state.features.encoding(each)))
+        for each in (rows, labelled)
+    )
+    return correction._replace(move=move_from_labels(target, known, log_odds, codes, typical))
+
+
+def _shares(
+    readings: Readings,
+    peaks: list[Peak],
+    points: np.ndarray,
+    log_weights: np.ndarray,
+    rng: np.random.Generator,
 ) -> np.ndarray:
-    """The c for which gain · f(x) + c is the corrected score, in the classifier's own units."""
-    placed = sites["balance"] @ hypothesis.arguments["anchors"] + sites["offset"]
-    return problem.origin + problem.unit * placed - sites["gain"] * hypothesis.centre
+    """The classes' expected shares of the rows, and an interval, from each peak's weighted points.
+
+    The interval must hold whatever the truth. So it spans those for π and for these rows' shares,
+    and that for π under the flat prior alone. Rounded out to whole rows, it can reach 0 and 1.
+    """
+    n, weights = readings.rows.shape[0], softmax(log_weights)
+    picks = np.searchsorted(weights.cumsum(), (np.arange(SHARE_DRAWS) + rng.random()) / SHARE_DRAWS)
+    which, where = np.divmod(picks, points.shape[1])
+    counts = np.vstack(
+        [_counts(readings, peaks[i], points[i, where[which == i]]) for i in {*which}]
+    )
+    balances = np.vstack([p.mode.sites(x)["balance"] for p, x in zip(peaks, points, strict=True)])
+    is_new = np.array([[p.reading.balance == "new"] for p in peaks])
+    ends = [np.quantile(counts, TAILS, axis=0)] + [
+        n * np.quantile(balances, TAILS, axis=0, weights=w.ravel(), method="inverted_cdf")
+        for w in (weights, softmax(np.where(is_new, log_weights, -np.inf)))
+    ]
+    lower, upper = np.floor(np.min(ends, axis=(0, 1))), np.ceil(np.max(ends, axis=(0, 1)))
+    return np.transpose([counts.mean(axis=0), lower, np.minimum(upper, n)]) / n
+
+
+def _counts(readings: Readings, peak: Peak, points: np.ndarray) -> np.ndarray:
+    """Each class's expected number of the rows, at each point."""
+    sites, density = peak.mode.sites(points), readings.density
+    logits = peak.reading.scores @ density.slopes
+    biases = (readings.centre + sites["offset"]) @ density.slopes + density.biases
+    pairs = zip(sites["gain"], biases + np.log(sites["balance"]), strict=True)
+    return np.array([softmax(gain * logits + bias, axis=1).sum(axis=0) for gain, bias in pairs])

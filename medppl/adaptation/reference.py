@@ -1,58 +1,86 @@
-"""The scores that a target is matched to."""
+"""The labelled training rows that a target is matched to."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import jax
 import numpy as np
 
-from medppl.estimators.state import State
+from medppl.ep.margins import Cavity
+from medppl.features.encoding import Encoding
+from medppl.features.kernels import Rows
 from medppl.models import parzen_distance
+from medppl.stream.state import State
+from medppl.tables.labels import as_list
+
+ROWS = 4_000  # shared among the classes; more would sharpen nothing that a target can show
 
 
 @dataclass(frozen=True, eq=False)
 class Reference:
-    """The reservoir's held-out scores under the current model, and the training class balance."""
+    """Encoded `columns`, their held-out log odds, and the class `balance` that those assume.
 
+    `members` has a row of weights for each class, which sum to 1.
+    """
+
+    state: State
+    columns: Rows
     scores: np.ndarray
     codes: np.ndarray
+    members: np.ndarray
     balance: np.ndarray
 
     @classmethod
     def of(cls, state: State) -> "Reference":
-        if state.class_counts.min() < 2:
+        rows, codes, weights, scores, balance = state.reference()
+        counts = np.bincount(codes, minlength=len(balance)) * (balance > 0)
+        if counts.min() < 2:
             raise ValueError(
                 "Adapting needs at least two labelled training rows of each class, and "
-                f"{state.classes.tolist()[state.class_counts.argmin()]!r} has fewer."
+                f"{as_list(state.classes)[counts.argmin()]!r} has fewer."
             )
-        kept = state.reservoir
-        scores = state.scaled_scores(kept.rows) - kept.optimism
-        if not np.ptp(scores, axis=0).all():
+        if not np.ptp(state.mean_scores(rows[:ROWS]), axis=0).any():
             raise ValueError("The classifier gives every row one score, so it cannot be adapted.")
-        return cls(scores, kept.codes, state.class_counts / state.class_counts.sum())
+        order, each = np.random.default_rng(0).permutation(len(codes)), max(ROWS // len(counts), 50)
+        taken = np.concatenate([order[codes[order] == k][:each] for k in range(len(counts))])
+        members = (codes[taken] == np.arange(len(counts))[:, None]) * weights[taken]
+        members /= members.sum(axis=1, keepdims=True)
+        columns = state.features.encoding(rows[taken])
+        return cls(state, columns, scores[taken], codes[taken], members, balance)
 
-    def weights(self, balance: np.ndarray) -> np.ndarray:
-        """Row weights that mix the classes in these proportions."""
-        return (balance / np.bincount(self.codes))[self.codes]
+    def size(self, balance: np.ndarray) -> float:
+        """The effective number of rows, with the classes mixed in these proportions."""
+        return float(1 / np.sum((balance @ self.members) ** 2))
 
     @cached_property
-    def size(self) -> float:
-        """N, the effective number of rows at the training balance."""
-        return float(1 / np.sum(self.weights(self.balance) ** 2))
+    def weights(self) -> np.ndarray:
+        """The mean W for which φ(x) Wᵀ is the log odds."""
+        scores = np.vstack([self.state.belief.mean.T, np.zeros(self.scores.shape[1])])
+        *weights, at_zero = self.state.log_odds(Cavity(scores, 0 * scores)).mean
+        moved = np.array(weights) - at_zero
+        moved[-1] += at_zero
+        return moved.T
+
+    def log_odds(self, columns: Rows) -> np.ndarray:
+        """The mean log odds of rows that have been encoded already."""
+        features = self.state.features
+        plain = Encoding.as_given(columns.shape[1])
+        plain = replace(plain, is_sparse=features.encoding.is_sparse)
+        return replace(features, encoding=plain).times(columns, self.weights)
 
     @cached_property
     def bandwidth(self) -> np.ndarray:
-        """Silverman's rule for each column."""
-        weights = self.weights(self.balance)
+        """Silverman's rule for each score."""
+        weights = self.balance @ self.members
         sd = np.sqrt(weights @ (self.scores - weights @ self.scores) ** 2)
-        return 1.06 * sd * self.size**-0.2
+        return 1.06 * sd * self.size(self.balance) ** -0.2
 
     def distance(self, scores: np.ndarray, balance: np.ndarray) -> tuple[float, np.ndarray]:
-        """J summed over the columns, and its gradient in `scores`."""
+        """J summed over the scores, and its gradient in `scores`."""
         target = _in_bucket(scores, np.ones(len(scores)))
         with jax.enable_x64(True):
             value, gradient = _distance_and_gradient(
-                *target, *_in_bucket(self.scores, self.weights(balance)), self.bandwidth
+                *target, *_in_bucket(self.scores, balance @ self.members), self.bandwidth
             )
             return float(value), np.asarray(gradient)[: len(scores)]
 

@@ -8,7 +8,7 @@ import pandas as pd
 
 from medppl import checks
 from medppl.estimators.predictor import last_step
-from medppl.features.kernels import Rows
+from medppl.features.kernels import Rows, dense
 from medppl.inference import predictive
 from medppl.inference.conditional import Conditional
 from medppl.inference.containers import InferenceData, Sites
@@ -112,8 +112,8 @@ def get_model(
 ) -> tuple[Callable[..., Any], dict[str, Any]]:
     """The NumPyro model behind `sample` and its keyword arguments, for `MCMC`, `SVI` and so on.
 
-    With unlabelled rows `X_new`, an MED posterior gives `semi_supervised_model`. Its `reference`
-    scores are by default the leave-one-out scores of the last batch's labelled rows.
+    With unlabelled rows `X_new`, it is `semi_supervised_model`, which infers whether they form
+    clusters, or else draws their scores towards those in `reference`.
     """
     posterior, X_new = last_step(posterior, X_new)
     subject = Subject.of(posterior)
@@ -122,14 +122,15 @@ def get_model(
     model, arguments = subject.parts[0].model()
     if X_new is None:
         return model, arguments
-    if isinstance(part := subject.parts[0], Conditional):
-        raise ValueError("X_new needs an MED posterior. For BayesianSVC, use medppl.adapt.")
-    if reference is None:
-        reference = part.posterior.leave_one_out()[0]
-    matching = {
-        "X_new": subject.features(X_new)[0][:, :-1],
-        "reference": checks.array("reference", reference, (None,)),
-    }
+    if subject.n_scores > 1:
+        raise ValueError("X_new needs a model of two classes. For more, use medppl.adapt.")
+    rows = subject.features(X_new)[0]
+    checks.fits("The features of X_new", rows.shape, "Pass fewer rows.")
+    if reference is not None:
+        reference = checks.array("reference", reference, (None,))
+    if not (rows := dense(rows)[:, :-1]).size or (reference is None and not np.ptp(rows, 0).any()):
+        raise ValueError("X_new needs rows that differ, to show whether they form clusters.")
+    matching = {"supervised": model, "X_new": rows, "reference": reference}
     return semi_supervised_model, arguments | matching
 
 

@@ -2,8 +2,9 @@
 
 from medppl.models.factors import hinge_factor, margin_factor, roughness_matrix, smoothness_factor
 from medppl.models.margins import margin_prior
-from medppl.models.med import med_model, semi_supervised_model
+from medppl.models.med import med_model
 from medppl.models.parzen import parzen_distance, parzen_factor
+from medppl.models.semi_supervised import semi_supervised_model
 from medppl.models.svm import logistic_model, softmax_model, svm_model
 
 __all__ = [

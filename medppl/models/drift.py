@@ -1,51 +1,144 @@
-"""Drift in a classifier's scores and a new class balance, inferred by Parzen pdf matching."""
+"""Drift in a classifier's scores and a new class balance: the readings of a target, as priors.
+
+A reading pairs one of `drifts` with one of `balances`. Scores are in standard units here: the
+reference's have unit variance within a class.
+"""
+
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import numpyro
 import numpyro.distributions as dist
 from jax import Array
 
-from medppl.models.parzen import parzen_distance
+TAILS = 8.0  # the windows' degrees of freedom: a stray row counts little, and a stray class much
+UNSEEN = 3.0  # drift may be this many times the movement seen, as a new balance hides part of it
+LEAST = 1e-3  # the sd of a correction that is all but absent
+TINY = 1e-30  # the density of a row that nothing explains
 
-SQUASH_SCALE = 1.7
+
+class Movement(NamedTuple):
+    """What has changed in the columns, beyond noise and beyond what any class balance explains."""
+
+    shift: np.ndarray  # how far that would move each score
+    stretch: float  # how far it would move the log of the scores' spread
+    rescaling: float  # the typical change in the log of a column's spread
+    coincidence: float  # the chance that a drift would leave the informative columns as they look
+
+
+class Drift(NamedTuple):
+    """A prior on the correction of the scores, and its prior probability.
+
+    With `rescaling`, the columns are standardised afresh before they are scored, and their log
+    spreads typically change by no more than that.
+    """
+
+    probability: float
+    offset: dist.Normal
+    gain: dist.LogNormal
+    rescaling: float | None = None
+
+
+class Balance(NamedTuple):
+    """A prior on the class shares, and its prior probability."""
+
+    probability: float
+    shares: dist.Dirichlet
+
+
+def drifts(moved: Movement, spread: np.ndarray) -> dict[str, Drift]:
+    """The ways in which the scores may have drifted. `spread` is their sd across the classes."""
+    offset = dist.Normal(0.0, UNSEEN * moved.shift + LEAST)
+    gain = dist.LogNormal(0.0, moved.stretch + LEAST)
+    hidden = Drift(
+        0.05 * moved.coincidence,
+        dist.Normal(0.0, offset.scale + spread),
+        dist.LogNormal(0.0, gain.scale + 0.25),
+        rescaling=np.inf,
+    )
+    if not moved.shift.any() and not moved.stretch:
+        return {"none": Drift(1.0, offset, gain), "hidden": hidden}
+    return {
+        "scores moved": Drift(0.5, offset, gain),
+        "columns rescaled": Drift(0.5, offset, gain, rescaling=UNSEEN * moved.rescaling),
+        "hidden": hidden,
+    }
+
+
+def balances(counts: np.ndarray, likeliest: int) -> dict[str, Balance]:
+    """The class shares that the target may have, given the source's `counts`.
+
+    A change is never so likely that it would more than double a rare class's expected share.
+    """
+    size = len(counts)
+    change = min(0.2, size * counts.min() / counts.sum())
+    jeffreys, alone = np.full(size, 0.5), 1e4 * size * np.eye(size)[likeliest]
+    return {
+        "same": Balance(1 - change, dist.Dirichlet(jeffreys + counts)),
+        "new": Balance(0.75 * change, dist.Dirichlet(jeffreys)),
+        "one class": Balance(0.25 * change / size, dist.Dirichlet(jeffreys + alone)),
+    }
+
+
+class ScoreDensity(NamedTuple):
+    """p(u | π) ∝ g(u) Σ_k π_k p(k | u), where g and p(k | u) are those of equally common classes.
+
+    g is a Parzen estimate with a few fitted Student t windows, and p(k | u) is the softmax of
+    u · `slopes` + `biases`.
+    """
+
+    centres: np.ndarray
+    widths: np.ndarray
+    masses: np.ndarray
+    slopes: np.ndarray
+    biases: np.ndarray
+
+    def log_prob(self, s: np.ndarray, shift: Array, gain: Array, balance: Array) -> Array:
+        """The log density of each row s, where u = `shift` + `gain` · s, up to a constant.
+
+        Products with s are kept apart from the parameters, so that a batch of draws shares them.
+        """
+        d, widths = len(shift), self.widths[:, None]
+        gaps = gain**2 * jnp.sum(s**2, axis=1) + 2 * gain * (s @ shift - self.centres @ s.T)
+        gaps += jnp.sum((self.centres - shift) ** 2, axis=1, keepdims=True)
+        windows = jax.lax.rsqrt((TAILS + gaps / widths**2) / (TAILS + d)) ** int(TAILS + d)
+        g = jnp.sum(self.masses[:, None] / widths**d * windows, axis=0)
+        logits = self.slopes.T @ s.T
+        odds = jnp.exp(gain * (logits - logits.max(axis=0)))
+        base = jax.nn.softmax(shift @ self.slopes + self.biases) + TINY
+        return jnp.log(g * ((balance * base) @ odds / (base @ odds)) + TINY) + d * jnp.log(gain)
+
+
+class Target(NamedTuple):
+    """The new rows' `scores` about their `centre`, with the number of rows that each counts as.
+
+    The rows with a label have the scores `labelled`, and a one-hot row each in `labels`. Their log
+    odds among equally common classes are u · `slopes` + `biases`.
+    """
+
+    centre: np.ndarray
+    scores: np.ndarray
+    counts: np.ndarray
+    labelled: np.ndarray
+    labels: np.ndarray
+    slopes: np.ndarray
+    biases: np.ndarray
 
 
 def drift_model(
-    target: Array,
-    reference: Array,
-    anchors: Array,
-    offset_df: Array,
-    offset_scale: Array,
-    gain_sd: Array,
-    concentration: Array,
-    bandwidth: Array,
-    weight: Array,
+    offset_prior: dist.Normal,
+    gain_prior: dist.LogNormal,
+    balance_prior: dist.Dirichlet,
+    reference: ScoreDensity,
+    target: Target,
 ) -> None:
-    """P ∝ P₀(offset) P₀(gain) P₀(π) exp(−Σ_k w_k J_k), with one term for each column k of scores.
-
-    J_k compares the corrected target scores with the reference classes mixed in proportions π.
-
-    Parameters
-    ----------
-    target : centred scores of the new rows, (points, columns).
-    reference : held-out scores of each class, (classes, points, columns).
-    anchors : where the target's centre belongs if all of it is of one class, (classes, columns).
-    """
-    balance = numpyro.sample("balance", dist.Dirichlet(concentration))
-    with numpyro.plate("column", target.shape[1]):
-        offset = numpyro.sample("offset", dist.StudentT(offset_df, 0.0, offset_scale))
-        gain = numpyro.sample("gain", dist.LogNormal(0.0, gain_sd))
-        corrected = gain * target + balance @ anchors + offset
-        mixed = jnp.repeat(balance, reference.shape[1])
-
-        def distance(scores: Array, reference: Array, h: Array) -> Array:
-            return parzen_distance(scores, reference.ravel(), h, reference_weights=mixed)
-
-        distances = jax.vmap(distance, (1, 2, 0))(squash(corrected), squash(reference), bandwidth)
-        numpyro.factor("match", -weight * distances)
-
-
-def squash(scores: Array) -> Array:
-    """Scores with their tails drawn in. An L2 distance barely notices mass that is spread thin."""
-    return jnp.tanh(scores / SQUASH_SCALE)
+    """The corrected scores u come from the reference's classes mixed at π, and so do the labels."""
+    offset = numpyro.sample("offset", offset_prior.to_event(1))
+    gain = numpyro.sample("gain", gain_prior)
+    balance = numpyro.sample("balance", balance_prior)
+    shift = target.centre + offset
+    numpyro.factor("match", target.counts @ reference.log_prob(target.scores, shift, gain, balance))
+    log_odds = (shift + gain * target.labelled) @ target.slopes + target.biases + jnp.log(balance)
+    numpyro.factor("labels", jnp.sum(target.labels * jax.nn.log_softmax(log_odds)))

@@ -1,14 +1,11 @@
 """The MED posterior as a NumPyro model: four priors and two factors."""
 
-from typing import Any
-
 import numpyro
 import numpyro.distributions as dist
 from jax import Array
 
 from medppl.models.factors import margin_factor, smoothness_factor
 from medppl.models.margins import margin_prior
-from medppl.models.parzen import parzen_factor
 
 
 def med_model(
@@ -37,15 +34,3 @@ def med_model(
             gamma = numpyro.sample("gamma", margin_prior(margin, C))
             margin_factor("margin", X @ theta + b, y, alpha, gamma)
     return theta, b
-
-
-def semi_supervised_model(
-    X_new: Array,
-    reference: Array,
-    weight: float | None = None,
-    bandwidth: float | None = None,
-    **med_arguments: Any,
-) -> None:
-    """The MED posterior times exp(−wJ), which draws the scores of `X_new` towards `reference`."""
-    theta, b = med_model(**med_arguments)
-    parzen_factor("match", X_new @ theta + b, reference, bandwidth=bandwidth, weight=weight)

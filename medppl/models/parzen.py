@@ -6,10 +6,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import numpyro
 from jax import Array
 
 from medppl import checks
+from medppl.models.factors import factor
 from medppl.models.gauss_sums import grid_energy, pairwise_energy
 
 PAIRWISE_POINTS = 128
@@ -69,7 +69,7 @@ def parzen_factor(
         )
     elif not isinstance(weight, jax.core.Tracer):
         checks.number("weight", float(weight), least=0)
-    numpyro.factor(name, -weight * distance)
+    factor(name, -weight * distance)
     return distance
 
 

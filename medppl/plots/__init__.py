@@ -1,5 +1,6 @@
 """Figures for notebooks. Each draws on the axes `ax`, or on new ones, and returns them."""
 
+from medppl.plots.adaptation import score_densities
 from medppl.plots.boundaries import boundary
 from medppl.plots.columns import effects, risk
 from medppl.plots.scores import calibration
@@ -14,5 +15,6 @@ __all__ = [
     "effects",
     "errors",
     "risk",
+    "score_densities",
     "weights",
 ]
