@@ -91,8 +91,8 @@ def test_a_pipeline_is_drawn_in_the_raw_columns(ward):
     logs = make_column_transformer((FunctionTransformer(np.log), ["dose"]), remainder="passthrough")
     X, y = X[["site", "age", "dose"]], np.where(np.log(X["dose"]) + X["age"] / 30 > 2.5, "b", "a")
     model = make_pipeline(logs.set_output(transform="pandas"), medppl.BayesianSVC()).fit(X, y)
-    X.loc[0, "age"] = 9999  # a stray cell stays off the axes
-    ax = drawn(plots.boundary, model, X, y)
+    stray = X.assign(age=X["age"].where(X.index > 0, 9999))  # it stays off the axes
+    ax = drawn(plots.boundary, model, stray, y)
     line = pd.DataFrame(mean_boundary(ax), columns=["age", "dose"]).assign(site="b")
     assert np.median(np.abs(model.decision_function(line))) < 0.05
     assert ax.get_xlim()[1] < 100
@@ -174,3 +174,14 @@ def test_stream_and_calibration_plots_show_the_models_numbers(rng, Classifier):
     assert weight == pytest.approx(clf.posterior_[2].mean[2])
     observed = drawn(plots.calibration, clf, X[600:], y[600:]).lines[1].get_ydata()
     assert observed.mean() == pytest.approx(clf.score(X[600:], y[600:]))
+
+
+def test_an_adapted_classifier_is_drawn_where_it_decides(Classifier):
+    X, y, X_new, y_new = medppl.datasets.two_gaussians(n=300, n_new=300, offset=2, balance=0.8)
+    adapted = medppl.adapt(Classifier().fit(X, y), X_new, "descent")
+    ax = drawn(plots.boundary, adapted, X_new, y_new)
+    line = mean_boundary(ax)
+    assert_allclose(adapted.predict_proba(line), 0.5, atol=0.01)
+    assert ax.collections[0].get_paths()[0].contains_point(line[len(line) // 2])
+    assert drawn(plots.calibration, adapted, X_new, y_new).lines
+    assert np.all(np.diff(drawn(plots.risk, adapted, X_new, 0).lines[0].get_ydata()) > 0)
