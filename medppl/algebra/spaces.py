@@ -1,14 +1,12 @@
-"""Three ways to solve one problem: scores f ~ N(0, K) that each gain a precision τ_i.
+"""Two ways to solve one problem: scores f ~ N(0, K) that each gain a precision τ_i.
 
 A space holds K in the form that suits its size, and `given(τ)` factorises (K⁻¹ + diag τ)⁻¹.
 """
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple, Protocol
 
 import numpy as np
-from scipy import sparse
 
 from medppl.algebra.linalg import (
     add_diagonal,
@@ -109,39 +107,6 @@ class AmongColumns:
 
     def _through(self, root: np.ndarray, columns: np.ndarray) -> np.ndarray:
         return self.X @ (root @ (root.T @ (self.X.T @ columns)))
-
-
-@dataclass(frozen=True, eq=False)
-class Unconnected:
-    """K = X diag(`variance`) Xᵀ for wide sparse X. A factor's `root` holds the weights' sds.
-
-    Variances take the weights as uncorrelated, as approximate message passing does: a row adds
-    x_ij² τ_i / (1 + τ_i v_i) to weight j's precision, where v_i = Σ_j x_ij² Var θ_j.
-    """
-
-    X: sparse.csr_array
-    variance: np.ndarray
-
-    def times(self, columns: np.ndarray) -> np.ndarray:
-        return self.X @ (self.variance[:, None] * (self.X.T @ columns))
-
-    def given(self, tau: np.ndarray) -> Factor:
-        bend = tau / 2
-        for _ in range(3):
-            gained = self._squares.T @ bend
-            weights = self.variance / (1 + self.variance * gained)
-            cavity = self._squares @ weights
-            bend = tau / (1 + tau * cavity)
-        rows = np.sum(np.log1p(tau * cavity) - bend * cavity)
-        log_det = float(np.sum(np.log1p(self.variance * gained)) + rows)
-        return Factor(cavity / (1 + tau * cavity), log_det, np.sqrt(weights))
-
-    def smoother(self, tau: np.ndarray) -> Smoother:
-        return lambda pull: (self.times(pull), pull)
-
-    @cached_property
-    def _squares(self) -> sparse.csr_array:
-        return sparse.csr_array((self.X.data**2, self.X.indices, self.X.indptr), self.X.shape)
 
 
 def space_of(X: np.ndarray, root: np.ndarray) -> AmongRows | AmongColumns:

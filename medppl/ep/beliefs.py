@@ -3,7 +3,7 @@
 Three forms share an interface. They differ only in how much of the covariance they can afford.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Protocol, Self
 
@@ -20,11 +20,21 @@ from medppl.algebra.linalg import (
     times_root,
     weighted_gram,
 )
-from medppl.algebra.spaces import AmongColumns, AmongRows, Space, Unconnected, space_of
+from medppl.algebra.spaces import AmongColumns, AmongRows, Space, space_of
 from medppl.ep.margins import Cavity
 from medppl.ep.solvers import AllClasses, ClassByClass, OneScore, Solver, score_covariances
-from medppl.ep.sweeps import TOLERANCE, Info, Labels, Sites, first_cavities, propagate
+from medppl.ep.sweeps import (
+    TOLERANCE,
+    Info,
+    Labels,
+    Sites,
+    first_cavities,
+    floored_sites,
+    propagate,
+)
+from medppl.ep.wide import Wide
 
+COARSE_ROWS = 1_200  # more rows than this start from the fit to a quarter of them
 JOINT_WEIGHTS = 1_000  # the most weights that get one full covariance, with more than two classes
 
 
@@ -195,7 +205,6 @@ class ByClass:
             spaces = [AmongColumns(X, self.marginal(k).root) for k in range(len(self.mean))]
         solver = ClassByClass(spaces, labels.margin)
         info = _propagate(self, solver, X, labels, start, tolerance)
-        assert info.solution.coefficients is not None
         pulls = info.solution.coefficients.T @ A
         shifts = [h - (B @ h) @ B for h, B in zip(pulls, self.explained, strict=True)]
         taus = info.solution.tau.T
@@ -241,11 +250,9 @@ class Diagonal:
         start: Sites | None = None,
         tolerance: float = TOLERANCE,
     ) -> tuple["Diagonal", Info]:
-        shared = np.all(self.variance == self.variance[0])
-        spaces = [Unconnected(X, each) for each in self.variance[: 1 if shared else None]]
-        solver = ClassByClass(spaces, labels.margin)
+        solver = Wide(X, np.ascontiguousarray(self.variance.T), labels.margin)
         info = _propagate(self, solver, X, labels, start, tolerance)
-        mean = self.mean + self.variance * (X.T @ info.solution.coefficients).T
+        mean = self.mean + info.solution.coefficients.T
         return Diagonal(mean, np.array(info.solution.roots) ** 2), info
 
     def widened(self, sds: np.ndarray) -> "Diagonal":
@@ -275,7 +282,12 @@ def _propagate(
     start: Sites | None,
     tolerance: float,
 ) -> Info:
-    guess = start or first_cavities(prior.scores(X), labels, X.shape[1])
+    guess: Sites | Cavity | None = start
+    if guess is None and X.shape[0] > COARSE_ROWS and not sparse.issparse(X):
+        fewer = replace(labels, codes=labels.codes[::4], weights=labels.weights[::4], tilt=0.0)
+        scores = prior.condition(X[::4], fewer, tolerance=0.2)[0].scores(X)
+        guess = floored_sites(labels, Cavity(scores.mean, scores.contrasts()[1] / 2))
+    guess = guess or first_cavities(prior.scores(X), labels, X.shape[1])
     return propagate(solver, X @ prior.mean.T, labels, guess, tolerance)
 
 

@@ -27,7 +27,7 @@ class Solution(NamedTuple):
     log_det: float
     roots: Sequence[np.ndarray]
     tau: np.ndarray
-    coefficients: np.ndarray | None = None  # K⁻¹ · mean
+    coefficients: np.ndarray  # K⁻¹ · mean
     overcount: float = 1.0  # separate variances count some degrees of freedom more than once
 
 
@@ -47,8 +47,8 @@ class OneScore:
         self, curvature: np.ndarray, pull: np.ndarray, own: np.ndarray, last: Solution | None
     ) -> Solution:
         factor = self.space.given(curvature[:, 0])
-        mean = self.space.mean(factor, curvature[:, 0], pull[:, 0])
-        return _separate(mean[:, None], [factor], curvature, own)
+        mean = self.space.mean(factor, curvature[:, 0], pull[:, 0])[:, None]
+        return separately(mean, [factor], curvature, own, curvature, pull - curvature * mean)
 
 
 @dataclass(frozen=True)
@@ -77,9 +77,7 @@ class ClassByClass:
         )
         tau = _without_weakest(tau) if tau.shape[1] > 1 else tau
         factors = [self.spaces[k % len(self.spaces)].given(each) for k, each in enumerate(tau.T)]
-        found = _separate(mean, factors, tau, own)
-        true, counted = (np.vdot(found.variance, t) for t in (self.margin.diagonal(curvature), tau))
-        return found._replace(coefficients=coefficients, overcount=float(counted / true))
+        return separately(mean, factors, tau, own, self.margin.diagonal(curvature), coefficients)
 
 
 @dataclass(frozen=True)
@@ -109,7 +107,10 @@ class AllClasses:
         log_det += np.sum(np.linalg.slogdet(rest).logabsdet / own[:, 0])
         mean = X @ weights.reshape(size, rank).T
         variance = Cavity(mean, spread).contrasts()[1]
-        return Solution(mean, variance, np.linalg.solve(rest, spread), log_det, [root], curvature)
+        coefficients = pull - np.einsum("ikl,il->ik", site, mean)
+        return Solution(
+            mean, variance, np.linalg.solve(rest, spread), log_det, [root], curvature, coefficients
+        )
 
 
 def score_covariances(X: np.ndarray, covariance: np.ndarray) -> np.ndarray:
@@ -125,13 +126,21 @@ def score_covariances(X: np.ndarray, covariance: np.ndarray) -> np.ndarray:
     return found
 
 
-def _separate(
-    mean: np.ndarray, factors: list[Factor], tau: np.ndarray, own: np.ndarray
+def separately(
+    mean: np.ndarray,
+    factors: list[Factor],
+    tau: np.ndarray,
+    own: np.ndarray,
+    diagonal: np.ndarray,
+    coefficients: np.ndarray,
 ) -> Solution:
-    variance = np.column_stack([each.variance for each in factors])
+    """The solution from a factor for each score, which gave it the precision τ for Λ's `diagonal`."""
+    variance = np.array([each.variance for each in factors]).T
     rest = np.maximum(1 - own * tau * variance, 1e-12)
     log_det = sum(each.log_det for each in factors) + np.sum(np.log(rest) / own)
-    return Solution(mean, variance, variance / rest, log_det, [each.root for each in factors], tau)
+    overcount = float((np.vdot(variance, tau) + 1e-100) / (np.vdot(variance, diagonal) + 1e-100))
+    roots = [each.root for each in factors]
+    return Solution(mean, variance, variance / rest, log_det, roots, tau, coefficients, overcount)
 
 
 def _without_weakest(tau: np.ndarray) -> np.ndarray:

@@ -114,9 +114,13 @@ def _first_sites(solver: Solver, labels: Labels, cavity: Cavity) -> Sites:
     if margin.C > GENTLE_C:  # a sharp margin sends parallel updates astray, so sharpen it by steps
         gentler = replace(labels, margin=replace(margin, C=margin.C / 3))
         return propagate(solver, cavity.mean, gentler, cavity, tolerance=0.2).sites
-    matched = margin.match(cavity, labels.codes)
-    # A label that the prior denies has a slope and no curvature, and would pull without end.
-    least = np.abs(matched.slope) / (4 / margin.C + 4 * np.sqrt(cavity.spread))
+    return floored_sites(labels, cavity)
+
+
+def floored_sites(labels: Labels, cavity: Cavity) -> Sites:
+    """Sites for guessed cavities. One that denies its label has no curvature, so it is given some."""
+    matched = labels.margin.match(cavity, labels.codes)
+    least = np.abs(matched.slope) / (4 / labels.margin.C + 4 * np.sqrt(cavity.spread))
     return Sites(np.maximum(matched.curvature, least), matched.slope, matched.anchor)
 
 

@@ -10,18 +10,21 @@ ROUGH = 0.1  # EP's tolerance at each step
 
 
 class Slope(NamedTuple):
-    """The log evidence at h, its gradient, and a rough guess at its curvature in each setting."""
+    """The log evidence at h, its gradient, and a rough guess at its curvature in each setting.
+
+    A step that promises under `least_gain` nats is not worth taking.
+    """
 
     log_evidence: float
     gradient: np.ndarray
     curvature: np.ndarray
+    least_gain: float
 
 
 def ascend(
     evidence: Callable[[np.ndarray], Slope],
     centre: np.ndarray,
     sd: np.ndarray,
-    least_gain: float,
     lowest: np.ndarray | float = -np.inf,
     start: np.ndarray | None = None,
 ) -> tuple[np.ndarray, float]:
@@ -29,7 +32,7 @@ def ascend(
     and none falls below `lowest`.
 
     This is BFGS without a line search: each value costs an EP run, which the next one resumes, so
-    values are too rough and too dear for one. It stops when a step promises under `least_gain` nats.
+    values are too rough and too dear for one.
     """
     floor = np.minimum(lowest - centre, 0) / (sd + 1e-100)
     z = np.zeros(len(sd)) if start is None else (start - centre) / np.where(sd > 0, sd, np.inf)
@@ -43,7 +46,7 @@ def ascend(
         if before and (pair := (z - before[0], before[1] - gradient))[0] @ pair[1] > 0:
             steps.append(pair)
         step = _newton_step(gradient, 1 + sd**2 * found.curvature, steps)
-        if step @ gradient / 2 < least_gain:
+        if step @ gradient / 2 < found.least_gain:
             break
         # No scale changes by more than a factor e at once, where EP could not resume.
         before, z = (z, gradient), np.maximum(z + step / max(np.abs(sd * step).max(), 1), floor)

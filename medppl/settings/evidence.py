@@ -38,9 +38,7 @@ class Evidence:
         self.sites, solution = info.sites, info.solution
 
         # Q = Σ over classes of ααᵀ − (K + diag 1/τ)⁻¹, with α = K⁻¹ · mean.
-        alpha = info.pull - solution.tau * solution.mean if size == 1 else solution.coefficients
-        assert alpha is not None
-        sensitivity = alpha @ alpha.T
+        sensitivity = solution.coefficients @ solution.coefficients.T
         for tau, root in zip(solution.tau.T, solution.roots, strict=True):
             used = np.ix_(*[np.flatnonzero(tau)] * 2) if len(root) < len(tau) else ...
             sensitivity[used] -= root.T @ root / solution.overcount
@@ -60,7 +58,12 @@ class Evidence:
         def slope(h: np.ndarray) -> Slope:
             found = self(fixed + (part := np.exp(2 * h[0]) * gram))
             gradient = np.vdot(found.sensitivity, part)
-            return Slope(found.log_evidence, np.array([gradient]), np.array([found.freedom / 2]))
+            return Slope(
+                found.log_evidence,
+                np.array([gradient]),
+                np.array([found.freedom / 2]),
+                self.least_gain,
+            )
 
-        h, height = ascend(slope, np.log([median]), np.array([sd]), self.least_gain)
+        h, height = ascend(slope, np.log([median]), np.array([sd]))
         return float(np.exp(h[0])), height

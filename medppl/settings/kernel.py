@@ -130,12 +130,12 @@ def _rbf(
         each = np.bincount(source, apart) if by_column else np.zeros(0)
         gradient = np.r_[totals.sum(), apart.sum(), by_block, each]
         shares = np.r_[1 / 4, 1, [1 / 10] * n_blocks, np.ones(n_columns) / max(n_columns, 1)]
-        return Slope(log_evidence, gradient, freedom * shares)
+        return Slope(log_evidence, gradient, freedom * shares, evidence.least_gain)
 
     h = np.log(median)
     lowest = np.where(is_local & (np.arange(len(h)) == 1), h, -np.inf)
     if len(evidence.sample):
-        h = ascend(slope, h, sd, evidence.least_gain, lowest)[0]
+        h = ascend(slope, h, sd, lowest)[0]
     curved, straight = parts(h)
     scales = np.exp(h[linear])[np.arange(block.max() + 1) % n_blocks]
     return Chosen(curved + straight, scales, evidence.sites)

@@ -6,14 +6,13 @@ import numpy as np
 from scipy import sparse
 
 from medppl.ep.beliefs import prior_belief
-from medppl.ep.sweeps import Sites
+from medppl.ep.sweeps import TOLERANCE, Sites
 from medppl.features.kernels import Rows
-from medppl.settings.ascent import Slope, ascend
+from medppl.settings.ascent import ROUGH, Slope, ascend
 from medppl.settings.given import Given
 from medppl.settings.sample import Sample
 
-# In nats. Where classes separate, the evidence is flat in the scale while every score follows it.
-LEAST_GAIN = 2e-4
+PRECISION = 0.03  # how far the scale's last step may still move the scores, in their sds
 
 
 class Guess(NamedTuple):
@@ -69,11 +68,19 @@ def choose_scales(
         sds[free] = np.exp(h)[block[free]]
         root = sds if sparse.issparse(features) else np.diag(sds)
         prior = prior_belief(given.mean, root, sample.labels)
-        belief, info = prior.condition(features, sample.labels, sites)
+        belief, info = prior.condition(
+            features, sample.labels, sites, ROUGH if sparse.issparse(features) else TOLERANCE
+        )
         sites = info.sites
-        size = np.sum(belief.mean**2, axis=0) / sds**2
-        learned = np.sum(1 - belief.variance / sds**2, axis=0) / info.solution.overcount
-        size, learned = (np.bincount(block[free], x[free], len(h)) for x in (size, learned))
-        return Slope(info.log_evidence, size - learned, learned.clip(0))
+        learned = (1 - belief.variance / sds**2) / info.solution.overcount
+        slope, curvature = (
+            np.bincount(block[free], x.sum(axis=0)[free], len(h))
+            for x in (belief.mean**2 / sds**2 - learned, 2 * learned**2)
+        )
+        # A step δ pulls on the weights by 2δμ/s², and promises δ²/2 times the curvature.
+        moved = np.sum((belief.mean**2 * belief.variance / sds**4)[:, free]) + 1e-9
+        least_gain = min(PRECISION**2 * (1 + curvature.sum()) / (8 * moved), 0.1)
+        least_gain = len(sample) / 2000 if sparse.issparse(features) else least_gain
+        return Slope(info.log_evidence, slope, curvature, least_gain)
 
-    return np.exp(ascend(evidence, centre, sd, LEAST_GAIN, lowest, start)[0]), sites
+    return np.exp(ascend(evidence, centre, sd, lowest, start)[0]), sites
