@@ -32,8 +32,7 @@ MAX_FEATURE_ENTRIES = 2**27
 class Graph(NamedTuple):
     """The factor exp(−β fᵀLf) on the centred scores f of these encoded rows.
 
-    It acts on the first `rank` weights, those that there were when it was chosen. Their prior sds
-    were raised by `gain` to make up for it.
+    It acts on the first `rank` weights, those that there were when it was chosen.
     """
 
     name: str
@@ -41,7 +40,6 @@ class Graph(NamedTuple):
     laplacian: sparse.csr_array
     beta: float
     rank: int
-    gain: float = 1.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -171,7 +169,7 @@ def choose_prior(
             or (judged.n_classes == sample.n_classes and len(judged) == len(sample))
             else None,
         )
-    graph = Graph(found.graph, joined, found.laplacian, found.beta, grown.rank, found.gain)
+    graph = Graph(found.graph, joined, found.laplacian, found.beta, grown.rank)
     prior = replace(prior.scaled(found.gain, prior.sd[-1]), graph=graph)
     return Choice(replace(grown, unseen_sd=found.gain * grown.unseen_sd), prior, None)
 

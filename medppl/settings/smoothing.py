@@ -24,6 +24,7 @@ COMPONENTS = 5
 STRENGTHS = 1e4, 30.0
 AMPLITUDE_SD = 0.75  # of the log of the change in the scores' prior sd
 ODDS_AGAINST = 3.0  # the prior odds of no smoothing against each of three candidates: even in all
+OWN_ROWS = 0.02  # nats a label that smoothing must gain, since it suits new rows less than its own
 
 
 class Smoothing(NamedTuple):
@@ -77,7 +78,7 @@ def choose_smoothing(
     graphs = [(name, L, scores.smoothed(L)) for name, L in _graphs(columns, n_neighbors)]
     plain = graphs[0][2][0] @ graphs[0][2][2]
     spread = AMPLITUDE_SD * rescale
-    bar = evidence.of_amplitude(plain, level, 1.0, spread)[1] + np.log(ODDS_AGAINST)
+    bar = evidence.of_amplitude(plain, level, 1.0, spread)[1] + max(np.log(ODDS_AGAINST), OWN_ROWS * scores.n_judged)
 
     def tried(graph: int, strength: float) -> tuple[float, int, Smoothing]:
         name, laplacian, (A, M, B) = graphs[graph]

@@ -59,7 +59,7 @@ PARTS: dict[str, tuple[type, dict[str, str]]] = {
     "polynomial kernel": (Polynomial, _keys("sd gamma degree")),
     "sum of kernels": (Sum, _keys("first second")),
     "prior": (Prior, _keys("mean sd amplitude graph", smoothed="joint")),
-    "graph": (Graph, _keys("name columns laplacian beta rank gain")),
+    "graph": (Graph, _keys("name columns laplacian beta rank")),
     "learner": (Learner, _keys("rate span restarts since log_weight lost", posterior="belief")),
     "last fit": (Anchor, _keys("n_rows due_counts probe weights mean pull")),
     "gaussian": (Gaussian, _keys("mean root")),

@@ -104,7 +104,7 @@ class Sequential(State):
                 held_out, kept.codes, kept.weights
             ),
             posteriors=posteriors,
-            amplitude=prior.amplitude / (prior.graph.gain if prior.graph else 1),
+            amplitude=prior.amplitude,
             graph_name=prior.graph and prior.graph.name,
             reviewed=memory.n_rows,
             is_settled=bool(is_settled),
