@@ -13,8 +13,6 @@ from sklearn.pipeline import make_pipeline
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import medppl
-from medppl.estimators import history, reservoir
-from medppl.estimators import stream as stream_module
 
 
 @parametrize_with_checks([medppl.MEDClassifier(), medppl.BayesianSVC(), medppl.BayesianSVC("rbf")])

@@ -113,7 +113,8 @@ def _first_sites(solver: Solver, labels: Labels, cavity: Cavity) -> Sites:
     margin = labels.margin
     if margin.C > GENTLE_C:  # a sharp margin sends parallel updates astray, so sharpen it by steps
         gentler = replace(labels, margin=replace(margin, C=margin.C / 3))
-        return propagate(solver, cavity.mean, gentler, cavity, tolerance=0.2).sites
+        sites = propagate(solver, cavity.mean, gentler, cavity, tolerance=0.2).sites
+        return Sites(3 * sites.curvature, sites.slope, sites.anchor)
     return floored_sites(labels, cavity)
 
 

@@ -27,7 +27,7 @@ from medppl.settings.sample import Sample
 
 # Hyperpriors of logs, as (median, sd). Amplitudes are sds of log odds, and the inverse width is
 # relative to the typical distance between rows.
-AMPLITUDE, LINEAR, POOLED, INVERSE_WIDTH, RELEVANCE = (2, 1), (1, 1), (0.5, 1), (1, 1), (1, 0.5)
+AMPLITUDE, LINEAR, POOLED, INVERSE_WIDTH, RELEVANCE = (2, 1), (1, 1), (0.5, 1), (2, 0.75), (1, 0.5)
 # A hinge pins each row's score at its margin, and overwrites all that the row's kernel reaches. So
 # its kernel stays local: it may grow narrower than this, but not wider.
 LOCAL_LINEAR, LOCAL_INVERSE_WIDTH = (0.3, 0.5), (2, 1)
@@ -135,7 +135,8 @@ def _rbf(
     h = np.log(median)
     lowest = np.where(is_local & (np.arange(len(h)) == 1), h, -np.inf)
     if len(evidence.sample):
-        h = ascend(slope, h, sd, lowest)[0]
+        start = h - np.log(2) * (np.arange(len(h)) == 1)  # too narrow a kernel has no slope
+        h = ascend(slope, h, sd, lowest, start)[0]
     curved, straight = parts(h)
     scales = np.exp(h[linear])[np.arange(block.max() + 1) % n_blocks]
     return Chosen(curved + straight, scales, evidence.sites)

@@ -12,7 +12,6 @@ from medppl.ep.beliefs import Belief, prior_belief, widened_root
 from medppl.ep.sweeps import Labels, Sites
 from medppl.features.basis import Basis
 from medppl.features.encoding import Encoding
-from medppl.features.graph import knn_laplacian
 from medppl.features.kernels import Rows, stack
 from medppl.features.map import FeatureMap
 from medppl.settings.evidence import Evidence
@@ -21,7 +20,14 @@ from medppl.settings.kernel import choose_kernel
 from medppl.settings.options import Options
 from medppl.settings.sample import Sample, spread_out
 from medppl.settings.scales import Guess, choose_scales
-from medppl.settings.smoothing import GRAPH_ROWS, Scores, Smoothing, choose_smoothing, roughness
+from medppl.settings.smoothing import (
+    GRAPH_ROWS,
+    Scores,
+    Smoothing,
+    choose_smoothing,
+    laplacian_of,
+    roughness,
+)
 from medppl.tables.schema import Schema
 
 INTERCEPT_SD = 5.0  # in log odds, which allows for an outcome as rare as 1 in 20,000
@@ -40,6 +46,20 @@ class Graph(NamedTuple):
     laplacian: sparse.csr_array
     beta: float
     rank: int
+
+    @classmethod
+    def over(
+        cls, columns: Rows, smoothing: Smoothing, n_rows: int, options: Options, rank: int
+    ) -> "Graph":
+        """The graph of these rows, whose roughness stands for that of `n_rows` if they are more."""
+        laplacian = laplacian_of(smoothing.graph, columns, options.n_neighbors)
+        return cls(
+            smoothing.graph,
+            columns,
+            laplacian * max(n_rows / columns.shape[0], 1),
+            smoothing.beta,
+            rank,
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -127,8 +147,7 @@ def choose_prior(
         given.sd[-1] = options.intercept_sd or INTERCEPT_SD
     needs_basis = options.kernel != "linear" or len(encoding) > options.widest
     may_smooth = options.beta is None and (
-        unlabelled.shape[0] > 0
-        and len(sample) + unlabelled.shape[0] > 2 * options.n_neighbors
+        unlabelled.shape[0] > max(2 * options.n_neighbors, min(len(sample), JUDGED_ROWS) / 2)
         and len(np.unique(sample.codes)) > 1
         # The graph's rows must all be in the basis, where they would crowd out so many labels.
         and not (needs_basis and len(sample) > options.max_rank / 2)
@@ -149,12 +168,12 @@ def choose_prior(
 
     found, joined = None, labelled[:0]
     if options.beta:
-        joined = graph_rows(labelled, unlabelled)
-        found = fixed_smoothing(joined, n_rows, options)
+        found, joined = Smoothing("L", options.beta), graph_rows(labelled, unlabelled)
     elif may_smooth:
         most = min(GRAPH_ROWS, options.max_rank) if needs_basis else GRAPH_ROWS
-        joined = stack([judged.columns, unlabelled])[:most]
-        found = _chosen_smoothing(choice, judged, joined, options)
+        own = labelled if needs_basis else judged.columns
+        joined = stack([own, unlabelled])[:most]
+        found = _chosen_smoothing(choice, judged, joined[own.shape[0] :], options)
     features, prior, sites = choice
     max_rank = min(options.max_rank, max(MAX_FEATURE_ENTRIES // max(len(sample), 1), 100))
     grown = features.grown(labelled, max_rank)
@@ -169,7 +188,7 @@ def choose_prior(
             or (judged.n_classes == sample.n_classes and len(judged) == len(sample))
             else None,
         )
-    graph = Graph(found.graph, joined, found.laplacian, found.beta, grown.rank)
+    graph = Graph.over(joined, found, n_rows if options.beta else 0, options, grown.rank)
     prior = replace(prior.scaled(found.gain, prior.sd[-1]), graph=graph)
     return Choice(replace(grown, unseen_sd=found.gain * grown.unseen_sd), prior, None)
 
@@ -181,25 +200,19 @@ def graph_rows(labelled: Rows, unlabelled: Rows) -> Rows:
     ]
 
 
-def fixed_smoothing(joined: Rows, n_rows: int, options: Options) -> Smoothing:
-    """The user's β on the plain graph, whose rows stand for `n_rows`."""
-    laplacian = knn_laplacian(joined, options.n_neighbors) * (n_rows / joined.shape[0])
-    return Smoothing("L", laplacian, options.beta or 0.0)
-
-
 def _chosen_smoothing(
-    choice: Choice, judged: Sample, joined: Rows, options: Options
+    choice: Choice, judged: Sample, X: Rows, options: Options
 ) -> Smoothing | None:
     features, prior, sites = choice
-    values = features.of_encoded(joined)[:, :-1] * prior.sd[:-1]
+    rows, n = stack([judged.columns, X]), len(judged)
+    values = features.of_encoded(rows)[:, :-1] * prior.sd[:-1]
     if features.basis:
-        values = values @ values.T + features.basis.kernel(joined, joined)
-    scores = Scores(values, not features.basis, len(judged))
-    evidence = Evidence(judged, np.zeros(len(judged)), sites if features.basis else None)
+        scores = Scores.of_gram(values @ values.T + features.basis.kernel(rows, rows), n)
+    else:
+        scores = Scores.of_features(values[:n], values[n:])
+    evidence = Evidence(judged, np.zeros(n), sites if features.basis else None)
     rescale = not (options.prior_sd or options.priors)
-    return choose_smoothing(
-        evidence, scores, joined, options.n_neighbors, prior.sd[-1] ** 2, rescale
-    )
+    return choose_smoothing(evidence, scores, X, options.n_neighbors, prior.sd[-1] ** 2, rescale)
 
 
 def _linear(

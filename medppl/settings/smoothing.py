@@ -1,64 +1,83 @@
 """`beta="auto"`: which graph to smooth along, and how hard.
 
 The factor exp(−β fᵀLf), with its normaliser, turns the scores' prior covariance K into
-(I + 2βKL)⁻¹K. So each candidate is one more kernel, whose evidence needs no basis.
+K(I + 2βLK)⁻¹. So each candidate is one more kernel, whose evidence needs no basis. The judged rows
+stay out of the graph meanwhile: smoothing can suit its own rows and ruin all others.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 from scipy import sparse
 
-from medppl.algebra.linalg import add_diagonal
+from medppl.algebra.linalg import add_diagonal, inverse_root
 from medppl.features.graph import knn_laplacian
 from medppl.features.kernels import Rows, dot
 from medppl.settings.evidence import Evidence
 
 GRAPH_ROWS = 2_000
 COMPONENTS = 5
+GRAPHS = "L²", "L² of the leading components"
 # 2β times the prior's roughness per row. The evidence often dips between no smoothing and much,
 # so these two are tried, and the weaker only on the better graph.
 STRENGTHS = 1e4, 30.0
 AMPLITUDE_SD = 0.75  # of the log of the change in the scores' prior sd
-ODDS_AGAINST = 3.0  # the prior odds of no smoothing against each of three candidates: even in all
-OWN_ROWS = 0.02  # nats a label that smoothing must gain, since it suits new rows less than its own
+# The prior odds of no smoothing against each graph. The second throws most of the rows' detail
+# away, and needs strong evidence.
+ODDS_AGAINST = dict(zip(GRAPHS, (2.0, 40.0), strict=True))
 
 
 class Smoothing(NamedTuple):
-    """The graph's name and Laplacian L, β, and a factor on the prior sds that goes with them."""
+    """The graph's name, β, and a factor on the prior sds that goes with them."""
 
     graph: str
-    laplacian: sparse.csr_array
     beta: float
     gain: float = 1.0
 
 
 @dataclass(frozen=True, eq=False)
 class Scores:
-    """The prior of the graph's rows' scores: their covariance K, or with `is_root` a root of it.
+    """The judged rows' prior covariance, as `left` (I + 2βM)⁻¹ `right` and what the graph leaves.
 
-    The first `n_judged` rows have the labels to judge by.
+    M is L times `joined` for a kernel, and `joined`ᵀ L `joined` for a linear model. Scores are
+    measured from their mean over the graph's rows, so that a constant costs nothing.
     """
 
-    values: np.ndarray
-    is_root: bool
-    n_judged: int
+    plain: np.ndarray
+    left: np.ndarray
+    right: np.ndarray
+    joined: np.ndarray
+    is_linear: bool
 
-    def smoothed(self, laplacian: sparse.csr_array) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """(A, M, B), such that the judged rows' covariance is A (I + 2βM)⁻¹ B."""
-        judged = self._centred[: self.n_judged]
-        if self.is_root:
-            return judged, roughness(self._centred, laplacian), judged.T
-        bent = laplacian @ self._centred
-        return judged, bent - bent.mean(axis=0), np.eye(len(bent), self.n_judged)
+    @classmethod
+    def of_features(cls, judged: np.ndarray, joined: np.ndarray) -> Self:
+        """From the features of both sets of rows, for weights with the prior N(0, I)."""
+        judged = judged - joined.mean(axis=0)
+        return cls(judged @ judged.T, judged, judged.T, joined, True)
 
-    @cached_property
-    def _centred(self) -> np.ndarray:
-        centred = self.values - self.values.mean(axis=0)
-        return centred if self.is_root else centred - centred.mean(axis=1, keepdims=True)
+    @classmethod
+    def of_gram(cls, gram: np.ndarray, n: int) -> Self:
+        """From the covariance of the n judged rows and then the graph's."""
+        gram = gram - gram[n:].mean(axis=0)
+        gram -= gram[:, n:].mean(axis=1, keepdims=True)
+        root = inverse_root(
+            add_diagonal(gram[n:, n:].copy(), 1e-8 * gram.diagonal().max() + 1e-100)
+        )
+        return cls(gram[:n, :n], gram[:n, n:], root @ (root.T @ gram[n:, :n]), gram[n:, n:], False)
+
+    def bent(self, laplacian: sparse.csr_array) -> np.ndarray:
+        """M."""
+        if self.is_linear:
+            return roughness(self.joined, laplacian)
+        product = laplacian @ self.joined
+        return product - product.mean(axis=0)
+
+    def smoothed(self, M: np.ndarray, two_beta: float, degree: float) -> np.ndarray:
+        """The covariance after smoothing. `degree` is L's diagonal, which damps a row's own bump."""
+        gram = self.left @ np.linalg.solve(add_diagonal(two_beta * M, 1.0), self.right)
+        own = (self.plain.diagonal() - np.einsum("ij,ji->i", self.left, self.right)).clip(0)
+        return add_diagonal((gram + gram.T) / 2, own / (1 + two_beta * degree * own))
 
 
 def roughness(features: np.ndarray, laplacian: sparse.csr_array) -> np.ndarray:
@@ -67,49 +86,44 @@ def roughness(features: np.ndarray, laplacian: sparse.csr_array) -> np.ndarray:
     return centred.T @ (laplacian @ centred)
 
 
+def laplacian_of(graph: str, X: Rows, n_neighbors: int) -> sparse.csr_array:
+    """The published, normalised "L"; or one of GRAPHS, under which a flat cluster costs nothing."""
+    # Among many noisy columns neighbours are nearly arbitrary, and clusters show only in a few.
+    plain = knn_laplacian(
+        _leading_components(X) if graph == GRAPHS[1] else X, n_neighbors, normalized=graph == "L"
+    )
+    return plain if graph == "L" else plain @ plain
+
+
 def choose_smoothing(
-    evidence: Evidence, scores: Scores, columns: Rows, n_neighbors: int, level: float, rescale: bool
+    evidence: Evidence, scores: Scores, X: Rows, n_neighbors: int, level: float, rescale: bool
 ) -> Smoothing | None:
-    """The smoothing of the highest evidence over the graph's rows `columns`, or None.
+    """The smoothing of the highest evidence along a graph of the rows X, or None.
 
     `level` is the intercept's prior variance. With `rescale`, the prior may widen to make up for
     the variance that smoothing takes; without, only gentler smoothing can be of use.
     """
-    graphs = [(name, L, scores.smoothed(L)) for name, L in _graphs(columns, n_neighbors)]
-    plain = graphs[0][2][0] @ graphs[0][2][2]
-    spread = AMPLITUDE_SD * rescale
-    bar = evidence.of_amplitude(plain, level, 1.0, spread)[1] + max(np.log(ODDS_AGAINST), OWN_ROWS * scores.n_judged)
-
-    def tried(graph: int, strength: float) -> tuple[float, int, Smoothing]:
-        name, laplacian, (A, M, B) = graphs[graph]
-        b = (
-            strength
-            / (1 if rescale else STRENGTHS[0] / 10)
-            * len(scores.values)
-            / (M.trace() + 1e-100)
-        )
-        gram = A @ np.linalg.solve(add_diagonal(b * M, 1.0), B)
-        start = np.sqrt(plain.trace() / gram.trace()) if rescale else 1.0
-        gain, height = evidence.of_amplitude((gram + gram.T) / 2, level, start, spread)
-        return height, graph, Smoothing(name, laplacian, float(b / (2 * gain**2)), gain)
-
-    usable = [
-        j for j, (*_, parts) in enumerate(graphs) if parts[1].trace() > 1e-9 * plain.trace() > 0
-    ]
-    if not usable:
+    spread, graphs = AMPLITUDE_SD * rescale, {}
+    for name in GRAPHS[: 1 + (X.shape[1] > COMPONENTS)]:
+        laplacian = laplacian_of(name, X, n_neighbors)
+        if (M := scores.bent(laplacian)).trace() > 1e-9 * scores.plain.trace() > 0:
+            graphs[name] = M, laplacian.diagonal().mean()
+    if not graphs:
         return None
-    strong = max(tried(j, STRENGTHS[0]) for j in usable)
-    height, _, best = max(strong, tried(strong[1], STRENGTHS[1]), key=lambda each: each[0])
+    bar = evidence.of_amplitude(scores.plain, level, 1.0, spread)[1]
+
+    def tried(name: str, strength: float) -> tuple[float, Smoothing]:
+        M, degree = graphs[name]
+        two_beta = strength / (1 if rescale else STRENGTHS[0] / 10) * X.shape[0] / M.trace()
+        gram = scores.smoothed(M, two_beta, degree)
+        start = np.sqrt(scores.plain.trace() / gram.trace()) if rescale else 1.0
+        gain, height = evidence.of_amplitude(gram, level, start, spread)
+        height -= np.log(ODDS_AGAINST[name])
+        return height, Smoothing(name, float(two_beta / (2 * gain**2)), gain)
+
+    strong = max(tried(name, STRENGTHS[0]) for name in graphs)
+    height, best = max(strong, tried(strong[1].graph, STRENGTHS[1]))
     return best if height > bar else None
-
-
-def _graphs(X: Rows, n_neighbors: int) -> Iterator[tuple[str, sparse.csr_array]]:
-    plain = knn_laplacian(X, n_neighbors)
-    yield "L²", plain @ plain
-    if X.shape[1] > COMPONENTS:
-        # Among many noisy columns neighbours are nearly arbitrary, and clusters show only here.
-        coarse = knn_laplacian(_leading_components(X), n_neighbors)
-        yield "L² of the leading components", coarse @ coarse
 
 
 def _leading_components(X: Rows) -> np.ndarray:

@@ -77,11 +77,6 @@ class Conditioned(State):
     def detail(self, variance: np.ndarray) -> np.ndarray:
         return self.prior.detail(variance)
 
-    def held_out(self) -> np.ndarray:
-        kept, (likelihood, info) = self.context.memory.kept, self.review
-        scores = self.mean_scores(kept.rows) - kept.optimism
-        return likelihood.by_kept_row(info.cavity.mean, scores) if info else scores
-
     @cached_property
     def review(self) -> tuple[Likelihood, Info | None]:
         """The kept labels, with their cavities and evidence under today's settings."""
@@ -135,8 +130,8 @@ class Conditioned(State):
         elif not self.features.encoding.is_surprised(batch.rows):
             state = self._in_passing(context, labelled)
             is_due = self.anchor.is_due(context, state.learners[0].belief)
-            return self._afresh(context, state)[0] if is_due else state
-        state = self._grown(labelled.rows) if self._is_pinned else self
+            return self._afresh(state.context, state)[0] if is_due else state
+        state = self._in_passing(context, labelled) if self._is_pinned else self
         learners = tuple(each.aged(len(labelled.codes)) for each in learners)
         return self._afresh(context, replace(state, learners=learners))[0]
 
@@ -159,20 +154,22 @@ class Conditioned(State):
 
     def _in_passing(self, context: Context, labelled: Kept) -> Self:
         """Condition on the batch alone, with the settings as they are."""
-        state, rows, codes, weights = self._grown(labelled.rows), *labelled[:3]
+        state, (rows, codes, weights, *_) = self._grown(labelled.rows), labelled
+        X, used = state.features(rows), slice(None)
         if context.options.class_weight:
             weights = weights * context.class_weights()[codes]
-            rows, codes, weights = (x[np.flatnonzero(weights)] for x in (rows, codes, weights))
-        X, labels = (
-            state.features(rows),
-            Labels(margin_of(context), codes, weights, context.n_scores),
-        )
+            used = np.flatnonzero(weights)
+        labels = Labels(margin_of(context), codes[used], weights[used], context.n_scores)
         prior = None if context.options.forgetting == 0 else state._prior_belief(labels)
-        learners = learned(state.learners, prior, X, labels, self.context.memory.n_labels)
-        calibration = self.calibration
-        if calibration:
-            calibration = calibration.extended(X @ state.belief.mean.T, codes, weights)
-        return replace(state, context=context, learners=learners, calibration=calibration)
+        learners = learned(state.learners, prior, X[used], labels, self.context.memory.n_labels)
+        forecast = X @ state.belief.mean.T
+        memory = context.memory.with_last_optimism(X @ leader(learners).belief.mean.T - forecast)
+        return replace(
+            state,
+            context=context._replace(memory=memory),
+            learners=learners,
+            calibration=self.calibration and self.calibration.extended(forecast, codes, weights),
+        )
 
     def _grown(self, rows: Rows) -> Self:
         """With the rows in the basis, if there is one and it has room."""
@@ -210,7 +207,7 @@ class Conditioned(State):
         if pinned:
             features, prior = replace(pinned.features, encoding=encoding), pinned.prior
         else:
-            guess = old._guess(likelihood) if old and old.context is context else None
+            guess = old._guess(likelihood) if old and old.context.memory is memory else None
             features, prior, sites = context.chosen(encoding, sample, guess)
             prior = prior.smoothed(features)
         if not features.is_sparse:
@@ -241,6 +238,12 @@ class Conditioned(State):
                 held_out, sample.codes, sample.weights
             )
         retained = np.max([each.retention(memory.kept, memory) for each in learners], axis=0)
+        if info:
+            optimism = likelihood.by_kept_row(
+                info.sites.anchor - info.cavity.mean, memory.kept.optimism
+            )
+            memory = memory.keeping(memory.kept._replace(optimism=optimism))
+            context = context._replace(memory=memory)
         kept = within_budget(context, features, retained, likelihood, info)
         state = cls(
             context=context._replace(memory=memory.keeping(kept)),

@@ -26,7 +26,7 @@ class Kept(NamedTuple):
 
     `batch` and `clock` count the batches and the labels up to the end of each row's batch. The
     last two have a column for each score: `tilt` stands for rows that were let go, and `optimism`
-    is how far a row's own label moved its score, where that cannot be worked out again.
+    is how far a row's own label moved its score.
     """
 
     rows: Rows
@@ -93,7 +93,7 @@ class Memory:
         codes, weights = batch.codes[known], batch.weights[known]
         new = Kept(batch.rows[known], codes, weights, names, *stamps, zeros, zeros)
         # Parts merge like the digits of a counter, so a batch seldom copies the older rows.
-        parts = [*self.parts, new]
+        parts = list(self.parts)
         while len(parts) > 8 and len(parts[-8].codes) <= sum(len(p.codes) for p in parts[-7:]):
             parts[-8:] = [Kept.joined(parts[-8:])]
 
@@ -110,7 +110,10 @@ class Memory:
             keys = keys[best]
         counts = self.counts + np.bincount(codes, weights, size)
         totals = self.n_rows + len(batch.codes), n_labels, self.n_batches + 1
-        return Memory(tuple(parts), unlabelled, keys, counts, *totals), new
+        return Memory((*parts, new), unlabelled, keys, counts, *totals), new
+
+    def with_last_optimism(self, optimism: np.ndarray) -> "Memory":
+        return replace(self, parts=(*self.parts[:-1], self.parts[-1]._replace(optimism=optimism)))
 
     def keeping(self, kept: Kept) -> "Memory":
         return replace(self, parts=(kept,))

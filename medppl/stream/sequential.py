@@ -19,9 +19,9 @@ from medppl.features.kernels import Rows, stack
 from medppl.features.map import FeatureMap
 from medppl.med.batch import Batch
 from medppl.med.posterior import MEDPosterior, update_each
-from medppl.settings.prior import Graph, fixed_smoothing, graph_rows
+from medppl.settings.prior import Graph, graph_rows
 from medppl.settings.sample import Sample, fair_shares, spread_out
-from medppl.settings.smoothing import GRAPH_ROWS
+from medppl.settings.smoothing import GRAPH_ROWS, Smoothing
 from medppl.stream.calibration import Calibration
 from medppl.stream.context import GROWTH, Context
 from medppl.stream.landmarks import make_room
@@ -66,9 +66,6 @@ class Sequential(State):
 
     def mean_scores(self, X: Rows) -> np.ndarray:
         return self.features.times(X, self._mean)
-
-    def held_out(self) -> np.ndarray:
-        return self.mean_scores(self.context.memory.kept.rows) - self.context.memory.kept.optimism
 
     @cached_property
     def _mean(self) -> np.ndarray:
@@ -138,10 +135,8 @@ class Sequential(State):
         )
         graph = None
         if options.beta:
-            found = fixed_smoothing(
-                joined := graph_rows(shuffled, others), len(batch.codes), options
-            )
-            graph = Graph(found.graph, joined, found.laplacian, found.beta, features.rank)
+            joined, smoothing = graph_rows(shuffled, others), Smoothing("L", options.beta)
+            graph = Graph.over(joined, smoothing, len(batch.codes), options, features.rank)
         posteriors, held_out, optimism, constraints = _update(
             context, features, priors, columns, labelled.codes, graph, 1.0
         )

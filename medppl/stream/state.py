@@ -82,10 +82,6 @@ class State(ABC):
     def detail(self, variance: np.ndarray) -> np.ndarray:
         """The prior variance of the scores outside the basis, given the kernel's."""
 
-    @abstractmethod
-    def held_out(self) -> np.ndarray:
-        """The mean scores that the kept rows have without their own labels."""
-
     @classmethod
     def started(cls, context: Context, batch: Arrivals) -> Self:
         """The state after a first batch."""
@@ -160,7 +156,10 @@ class State(ABC):
     def reference(self) -> Reference:
         """What `adapt` matches new rows to."""
         kept, factors = self.context.memory.kept, self.context.class_weights()
-        scores, counts = self.held_out(), factors * self.context.memory.counts
+        scores, counts = (
+            self.mean_scores(kept.rows) - kept.optimism,
+            factors * self.context.memory.counts,
+        )
         log_odds = self.log_odds(Cavity(scores, 0 * scores)).mean
         weights = np.where(kept.weights > 0, kept.weights, 1.0)
         return Reference(kept.rows, kept.codes, weights, log_odds, counts / (counts.sum() or 1))
