@@ -106,12 +106,14 @@ def propagate(
 def first_cavities(prior: Cavity, labels: Labels, rank: int) -> Cavity:
     """The prior, narrowed as the other rows will narrow it. One row's cavity is the prior."""
     crowding = (max(labels.weights.sum() - 1, 0) / rank) ** 2
+    crowding *= labels.margin.C**2 if labels.margin.is_likelihood else 1
     return Cavity(prior.mean, prior.variance / (1 + crowding * prior.variance))
 
 
 def _first_sites(solver: Solver, labels: Labels, cavity: Cavity) -> Sites:
     margin = labels.margin
-    if margin.C > GENTLE_C:  # a sharp margin sends parallel updates astray, so sharpen it by steps
+    if margin.C > GENTLE_C and not margin.is_likelihood:
+        # A sharp hinge sends parallel updates astray, so sharpen it by steps.
         gentler = replace(labels, margin=replace(margin, C=margin.C / 3))
         sites = propagate(solver, cavity.mean, gentler, cavity, tolerance=0.2).sites
         return Sites(3 * sites.curvature, sites.slope, sites.anchor)

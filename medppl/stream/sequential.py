@@ -1,8 +1,10 @@
 """`MEDClassifier`'s rule: each batch is one MED update of the last posterior.
 
 It starts again from the kept rows only during the warm-up, or when its coordinates no longer suit
-the columns: a new level, a first gap, or a changed scale. `beta="auto"` acts only then. Smoothing
-shrinks all that MED has learned, and one later batch's labels could not restore it.
+the columns: a new level, a first gap, or a changed scale.
+
+`beta="auto"` acts on a first batch and during the warm-up, which goes on while it smooths. Its
+smoothing leaves few directions free, and a later batch would overwrite them all.
 """
 
 from dataclasses import dataclass, replace
@@ -81,7 +83,9 @@ class Sequential(State):
         memory, kept, options = context.memory, context.memory.kept, context.options
         columns = encoding(kept.rows)
         sample, place = Sample.merged(columns, kept.codes, kept.weights, len(context.classes))
-        features, prior, _ = context.chosen(encoding, sample)
+        is_early = memory.n_batches == 1 or memory.n_labels < options.warmup_rows
+        asked = options if is_early else replace(options, beta=options.beta or 0.0)
+        features, prior, _ = context._replace(options=asked).chosen(encoding, sample)
         theta = Gaussian(prior.mean[:-1], np.diag(prior.sd[:-1]))
         priors = (MEDPosterior(theta, 0.0, prior.sd[-1]),) * context.n_scores
         copies = _copies(sample)[place] if features.basis else 1.0
@@ -91,6 +95,7 @@ class Sequential(State):
         # Settings that were chosen without labels, or on one class, must not last.
         enough = memory.n_labels >= options.warmup_rows / 4 and np.count_nonzero(memory.counts) > 1
         is_settled = not options.warmup_rows or (memory.n_rows >= options.warmup_rows and enough)
+        is_settled = is_settled and not (prior.graph and options.beta is None)
         kept = kept._replace(optimism=optimism)
         state = cls(
             context=context._replace(
