@@ -72,7 +72,7 @@ class Sampler:
         apart = [jax.tree.map(itemgetter(i), chains) for i in range(len(chains[1]))]
         jobs = [chains] if together else apart
         with jax.enable_x64(True):
-            data = jax.device_put(data)
+            data = jax.device_put(jax.tree.map(np.asarray, data))  # floats of every kind alike
             states = [_start(self, run.warmup, together, *job, data) for job in jobs]
             # Compile here: NumPyro's handlers are global, so tracing in threads would fail.
             advance = _advance.lower(self, run.warmup, together, states[0], data, 0).compile()
