@@ -17,6 +17,7 @@ from medppl.ep.margins import Cavity, Logistic, Margin, Match
 # Points that are exact for quadratics suffice while no log odds has a variance above NARROW.
 NARROW = 0.3
 POINTS_TO_MATCH, POINTS_TO_PREDICT = 128, 512
+SLIGHT = 0.01  # a class with less of a row's curvature than this leans on the others' slope
 FOLDED = 0.35  # a normal with this share of Gumbel in it has a skewness of only 0.24
 
 
@@ -40,8 +41,8 @@ class Softmax(Margin):
         mean = sharpness * cavity.mean
         own = np.eye(mean.shape[1])[codes]
         shift = _towards_own_class(mean, root, own)
-        log_z, scale = np.empty((2, len(mean)))
-        chances, centre = np.empty((2, *mean.shape))
+        log_z = np.empty(len(mean))
+        chances, centre, scale = np.empty((3, *mean.shape))
         for rows, z in _blocks(root, POINTS_TO_MATCH):
             spread = _spread(root[rows], z, shift[rows])
             p, log_total = _softmax(spread + mean[rows].T[:, :, None].astype(np.float32))
@@ -55,21 +56,25 @@ class Softmax(Margin):
             spread -= f_bar.T[:, :, None]
             spread -= np.einsum("ik,kis->is", p_bar, spread)
             p -= p_bar.T[:, :, None]
-            covariance = np.einsum("kis,kis->is", p, spread)
-            variance = np.einsum("ik,kis->is", p_bar, np.square(spread, out=spread))
-            gain, size = (np.einsum("is,is->i", each, weight) for each in (covariance, variance))
-            scale[rows] = (gain + 1e-20) / (size + 1e-20)
+            p *= spread
+            gain, size = (np.einsum("kis,is->ik", x, weight) for x in (p, np.square(spread)))
+            size *= p_bar
+            # Each class has a slope of its own, unless the points barely reach it.
+            pooled = (gain.sum(axis=1) + 1e-20) / (size.sum(axis=1) + 1e-20)
+            slight = SLIGHT * size.sum(axis=1, keepdims=True) + 1e-20
+            scale[rows] = (gain + slight * pooled[:, None]) / (size + slight)
             chances[rows], centre[rows] = p_bar, f_bar
         log_z += np.sum(own * mean - shift**2 / 2, axis=1)
         chances = np.maximum(chances, 1e-30) / chances.sum(axis=1, keepdims=True)
-        slope, scale = sharpness * (own - chances), sharpness[:, 0] ** 2 * scale.clip(1e-6)
+        slope, scale = sharpness * (own - chances), sharpness**2 * scale.clip(1e-6)
         # Take the folded variance back out of the site, along its typical eigenvalue.
-        shape = self.diagonal(chances) + 1e-100
-        squares, others = np.sum(shape**2, axis=1), (chances**2).sum(axis=1, keepdims=True)
-        squares += np.sum(chances**2 * (others - chances**2), axis=1)
-        scale /= np.maximum(1 - folded[:, 0] * scale * squares / shape.sum(axis=1), 0.1)
+        curvature = scale * chances
+        shape = self.diagonal(curvature) + 1e-100
+        across = curvature**2 / curvature.sum(axis=1, keepdims=True)
+        squares = np.sum(shape**2 + across * (across.sum(axis=1, keepdims=True) - across), axis=1)
+        curvature /= np.maximum(1 - folded * (squares / shape.sum(axis=1))[:, None], 0.1)
         anchor = (mean + centre) / sharpness + folded * slope
-        return Match(log_z, scale[:, None] * chances, slope, anchor)
+        return Match(log_z, curvature, slope, anchor)
 
     def probabilities(self, scores: Cavity) -> np.ndarray:
         """The classes' probabilities, averaged over the scores."""
