@@ -27,18 +27,6 @@ def slope_mean(x, y, sd=1.0):
     return x @ y / (x @ x + sd**-2)
 
 
-@pytest.fixture
-def compilations():
-    seen = []
-
-    def listen(event, *args, **kwargs):
-        seen.extend([event] * event.endswith("backend_compile_duration"))
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    yield seen
-    jax.monitoring.unregister_event_duration_listener(listen)
-
-
 def test_observed_sites_are_kept_for_loo_and_factors_are_not(rng):
     x, y = rng.normal(size=(2, 30))
     idata = medppl.sample_model(regression, {"x": x, "y": y}, **SHORT)
@@ -51,16 +39,18 @@ def test_observed_sites_are_kept_for_loo_and_factors_are_not(rng):
     assert import_arviz().loo(idata, pointwise=True).pareto_k.max() < 0.7
 
 
-def test_new_data_numbers_and_closures_are_seen_without_compiling(rng, compilations):
+def test_new_data_numbers_and_closures_are_seen_without_compiling(rng, caplog):
     data = {}
     for sd in (1.0, 0.01, 3.0):
         data.update(x=rng.normal(size=30), y=rng.normal(size=30), sd=sd)
-        compilations.clear()
-        idata = medppl.sample_model(lambda: regression(**data), {}, **SHORT)
+        caplog.clear()
+        with jax.log_compiles():
+            idata = medppl.sample_model(lambda: regression(**data), {}, **SHORT)
         assert_mean(idata["posterior"]["slope"], slope_mean(**data))
-    assert not compilations
-    jax.jit(lambda x: x + 1)(1)
-    assert compilations
+    assert "Finished XLA compilation" not in caplog.text
+    with jax.log_compiles():
+        jax.jit(lambda x: x + 1)(1)
+    assert "Finished XLA compilation" in caplog.text
 
 
 def test_any_generator_and_no_seed(rng):

@@ -44,7 +44,7 @@ def densities(report: Report, *, count: int = 6, label: Any = None, ax: Axes | N
         ax.plot(x, row + scale * curve, color="black", lw=1, label="closed form" * first)
     ax.set_yticks(np.arange(len(worst)), [literal(shown.names[j]) for j in worst[::-1]])
     return finish(
-        ax, "distance from the claimed centre, in claimed sds", "quantity", loc="upper left"
+        ax, "distance from the claimed centre, in claimed sds", "quantity", loc="upper right"
     )
 
 
