@@ -25,6 +25,7 @@ from medppl.stream.conditioned import Problem
 
 LEAST_ESS = 400
 LEAST_PATH = 1.5  # in posterior sds; a quarter turn, π/2, gives an independent draw
+LEAST_WARMUP = 50  # with less, the step size says nothing of the sampler
 COMPARED_ROWS = 50
 
 
@@ -104,7 +105,8 @@ class Conditional:
         data, starts = {"arguments": arguments} | frame, rng.normal(size=(run.chains, sd.size))
         for sampler in self._samplers:
             z, stats = sampler.run(data, starts, run, rng)
-            if np.mean(stats["step_size"] * stats["n_steps"]) > LEAST_PATH:
+            path = np.mean(stats["step_size"] * stats["n_steps"])
+            if run.warmup < LEAST_WARMUP or (path > LEAST_PATH and not stats["diverging"].any()):
                 break
         z = z.reshape(run.chains, run.draws, *sd.shape)
         weights = span.theta(_coordinates(z, frame), rng)
@@ -174,13 +176,16 @@ class Conditional:
 
     @property
     def _samplers(self) -> list[Sampler]:
-        """The samplers to try, until one's paths are long enough to cross the posterior."""
+        """The samplers to try, until one has no divergence and paths that cross the posterior."""
         potential = _Potential(self._function)
-        if self._function is logistic_model:
+        quick: dict[Callable[..., Any], Sampler] = {
             # The target is nearly N(0, I), where a longer path can circle and miss its U-turn.
-            return [Sampler(potential, 0.6, max_depth=3), Sampler(potential)]
-        # At the hinge's kinks the energy error falls slowly with the step, so short steps are dear.
-        return [Sampler(potential, 0.6 if self._function is svm_model else 0.8)]
+            logistic_model: Sampler(potential, 0.6, max_depth=3),
+            softmax_model: Sampler(potential, 0.7),
+            # At the hinge's kinks the energy error falls slowly, so short steps are dear.
+            svm_model: Sampler(potential, 0.6),
+        }
+        return [quick[self._function], Sampler(potential, 0.9), Sampler(potential, 0.99)]
 
     def _arguments(self, rows: Callable[[Rows], Rows]) -> dict[str, Any]:
         """The model's data, with the features mapped by `rows`."""
