@@ -21,7 +21,7 @@ def trial(Classifier, X, y, seed):
     known, rest = order[:20], order[20:420]
     clf = Classifier(progress=False).fit(X[known], y[known])
     model, arguments = medppl.get_model(clf, X_new=X[rest])
-    draws = medppl.sample_model(model, arguments, log_likelihood=False, progress=False)["posterior"]
+    draws = medppl.sample_model(model, arguments, warmup=300, chains=2, progress=False)["posterior"]
     theta, b = draws["theta"].to_numpy(), draws["b"].to_numpy()
     before = np.mean((clf.latent_mean_and_variance(X[rest])[0] > 0) == y[rest])
     after = np.mean((arguments["X_new"] @ theta.mean(axis=(0, 1)) + b.mean() > 0) == y[rest])

@@ -50,7 +50,7 @@ class Mode:
 
     @classmethod
     def climbed(cls, arguments: Arguments, balance: np.ndarray) -> "Mode":
-        """The peak nearest to this balance and the drift that suits it, with a rough diagonal root."""
+        """The peak nearest to this balance, with a rough diagonal root."""
         progress.tick("modes")
         size, rows = len(balance), arguments.target.counts.sum()
         share_sd = np.sqrt(SHELL * size / (arguments.balance_prior.concentration.sum() + rows)) / 2

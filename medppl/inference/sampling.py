@@ -128,9 +128,12 @@ def get_model(
     checks.fits("The features of X_new", rows.shape, "Pass fewer rows.")
     if reference is not None:
         reference = checks.array("reference", reference, (None,))
-    if not (rows := dense(rows)[:, :-1]).size or (reference is None and not np.ptp(rows, 0).any()):
+    if not (rows := dense(rows)[:, :-1]).size:
+        raise ValueError("X_new has no rows.")
+    spread = np.sqrt(rows.clip(*np.quantile(rows, [0.05, 0.95], axis=0)).var(axis=0).mean())
+    if reference is None and not spread:
         raise ValueError("X_new needs rows that differ, to show whether they form clusters.")
-    matching = {"supervised": model, "X_new": rows, "reference": reference}
+    matching = {"supervised": model, "X_new": rows, "reference": reference, "spread": spread}
     return semi_supervised_model, arguments | matching
 
 

@@ -12,9 +12,9 @@ from scipy.special import ndtri
 from medppl.models.factors import factor
 from medppl.models.parzen import parzen_distance, parzen_factor
 
-# Margins are in units of the rows' spread along a typical direction, so one heap of rows is N(0, 1).
+# Margins are in units of a typical column's spread, so one heap of rows is about N(0, 1).
 HEAP = ndtri((np.arange(32) + 0.5) / 32)
-CENTRE, SPREAD, BANDWIDTH = 1.5, 0.8, 0.4  # of two clusters that just show a gap between them
+CENTRE, SPREAD, BANDWIDTH = 1.3, 0.6, 0.3  # of two clusters with a clear gap between them
 CLUSTERS = np.concatenate([SPREAD * HEAP - CENTRE, SPREAD * HEAP + CENTRE])
 SLOPE = 3.5  # of a cluster's log odds in the margin
 LABEL_LOSS = 0.3  # the log loss up to which labels speak for the clusters
@@ -27,6 +27,7 @@ def semi_supervised_model(
     reference: Array | None = None,
     weight: float | None = None,
     bandwidth: float | None = None,
+    spread: float = 1.0,
     **arguments: Any,
 ) -> tuple[Array, Array]:
     """`supervised(**arguments)`, a model of two classes, times a factor for the rows `X_new`.
@@ -34,13 +35,14 @@ def semi_supervised_model(
     Given `reference` scores, the factor is `parzen_factor`'s exp(−wJ). Otherwise it is a sum of two
     readings, 1 + exp(w · fit). In the first the rows say nothing about θ. In the second the classes
     are two clusters, and the fit is the sum of how much nearer to them the rows' margins f/|θ| are
-    than one heap would be, by J, and of how well the labels agree with them.
+    than one heap would be, by J, and of how well the labels agree with them. `spread` is the
+    typical sd of a column of `X_new`.
     """
     theta, b = supervised(**arguments)
     if reference is not None:
         parzen_factor("match", X_new @ theta + b, reference, bandwidth, weight)
         return theta, b
-    unit = jnp.sqrt(jnp.sum(theta**2) * jnp.var(X_new, axis=0).mean())
+    unit = spread * jnp.linalg.norm(theta)
     h = BANDWIDTH if bandwidth is None else bandwidth
     rows, heap = (parzen_distance(each, CLUSTERS, h) for each in ((X_new @ theta + b) / unit, HEAP))
     own = jnp.exp(-((CLUSTERS[:, None] - CLUSTERS) ** 2) / (4 * h**2)).mean()
