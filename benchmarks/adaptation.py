@@ -159,7 +159,7 @@ def quantifiers():
         peers = [
             kind(LogisticRegression(max_iter=1000)).fit(scale(X), codes) for kind in kinds.values()
         ]
-        for _, _, rows in protocols.undrifted(y_test, sizes=(100, 2000)):
+        for _, _, rows in protocols.undrifted(y_test, sizes=(500,)):
             truth = np.mean(y_test[rows, None] == clf.classes_, axis=0)
             ours = adapt(clf, X_test[rows]).balance["mean"].to_numpy()
             found = [ours, *(each.predict(scale(X_test[rows])) for each in peers)]

@@ -124,6 +124,12 @@ def test_what_the_score_ignores_is_no_evidence_of_drift(rng, dirt):
     assert abs(result.balance.loc[1, "mean"] - 0.1) < 0.05
 
 
+def test_a_column_that_the_new_site_never_measures_does_no_harm(rng):
+    (X, y), (X_new, y_new) = blobs(rng, 300, 2, 1.5), blobs(rng, 300, 2, 1.5)
+    clf, X_new[:, 0] = medppl.BayesianSVC().fit(X, y), np.nan
+    assert medppl.adapt(clf, X_new).score(X_new, y_new) > clf.score(X_new, y_new) - 0.02
+
+
 def test_the_interval_reaches_one_among_ten_classes():
     X, y = load_digits(return_X_y=True)
     train, rest = np.split(np.random.default_rng(0).permutation(len(y)), [400])

@@ -32,7 +32,7 @@ def adapt(
         them. "descent" is gradient descent on J, which assumes an unchanged balance, and "boost"
         the paper's resampling loop around it.
     y : labels for a few of the rows, with the rest missing as in `fit`.
-    draws, warmup, chains : the sampler's size in the heaviest mode; others get a quarter the draws.
+    draws, warmup, chains : the sampler's size. Modes under a tenth get a quarter of the draws.
     """
     run: dict[str, Any] = {"draws": draws, "warmup": warmup, "chains": chains, "seed": seed}
     if isinstance(clf, Pipeline):

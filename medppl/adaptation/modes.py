@@ -126,7 +126,7 @@ class Mode:
         count = run.chains * (run.draws + BURN_IN)
         parts = [self.proposals(count, others, rng)]
         efficiency = 1 / (count * np.sum(softmax(parts[0][1]) ** 2))
-        steps = int(np.clip(0.6 / efficiency, 1, MOST_STEPS))
+        steps = int(np.clip(0.8 / efficiency, 1, MOST_STEPS))
         parts += [self.proposals(count, others, rng) for _ in range(steps - 1)]
         x, log_weights = (np.concatenate(each) for each in zip(*parts, strict=True))
         bars = log_weights + rng.exponential(size=len(x))

@@ -130,9 +130,11 @@ class Columns:
         moves = _beyond(self.mean - mean, noise * np.maximum(variance, self.variance))
         ratios = np.zeros(len(mean))
         if not self.is_sparse:
-            varies = np.minimum(variance, self.variance) * self.unit**2 > 1e-10
+            varies = variance * self.unit**2 > 1e-10
             kurtosis = np.maximum((balance @ self.fourths)[varies] / variance[varies] ** 2, 3)
-            found = np.log(self.variance[varies] / variance[varies]) / 2
+            # A column that has stopped varying, or was not measured, counts as halved.
+            ratio = self.variance[varies] / variance[varies]
+            found = np.log(np.where(ratio > 1e-10, ratio, 0.25)) / 2
             ratios[varies] = _beyond(found, noise * (kurtosis - 1) / 4)
         return moves * (self.unit > 0), ratios
 

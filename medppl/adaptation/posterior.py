@@ -44,7 +44,11 @@ def infer_drift(
         kept = np.argsort(-weights)[: np.sum(weights >= LEAST_WEIGHT)]
         corrections = []
         for i, weight in zip(kept, weights[kept] / weights[kept].sum(), strict=True):
-            size = run if i == kept[0] else replace(run, draws=max(run.draws // 4, 4))
+            size = (
+                run
+                if weight >= min(0.1, weights.max())
+                else replace(run, draws=max(run.draws // 4, 4))
+            )
             rivals = _rivals(peaks[i], peaks)
             mode = peaks[i].mode.refined(max(run.chains * run.warmup, PILOT_DRAWS), rivals, rng)
             points = mode.chains(size, rivals, rng)
