@@ -112,7 +112,8 @@ class Readings:
             self.centre,
             points,
             rows * weights,
-            *(_padded(each, 16, 16) for each in (labelled, self.labels)),
+            _padded(labelled, 16, 16),
+            _padded(self.labels, 16, 16),
             self.units.back,
             self.units.origin - np.log(self.reference.balance),
         )
