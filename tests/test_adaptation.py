@@ -152,6 +152,11 @@ def test_labels_settle_two_readings_that_the_probabilities_show(rng):
         assert np.median(settled.predict_proba(X)[:, label]) > 0.95
 
 
+def test_labels_of_the_larger_class_do_not_drown_the_smaller():
+    shift = two_gaussians(offset=-2, balance=0.9)
+    assert adapted(shift, y=first(shift.y_new, 5))[1].score(*shift[2:]) > 0.95
+
+
 def test_labels_move_the_weights(rng):
     X = rng.normal(size=(1400, 3))
     chances = 1 / (1 + np.exp(-3 * np.where(np.arange(1400) < 700, X[:, 0], X[:, 1])))

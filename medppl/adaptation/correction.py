@@ -16,13 +16,19 @@ from medppl.stream.state import State
 
 
 class Draws(NamedTuple):
-    """The log odds become gain · f + offset + tilt, where the tilt is the log of π over its old
-    value. The leading axes are (chain, draw), or only draws."""
+    """The log odds become gain · f + offset + tilt, where the tilt is log(π / π₀).
+
+    The leading axes are (chain, draw), or only draws.
+    """
 
     gain: np.ndarray
     offset: np.ndarray
     tilt: np.ndarray
     balance: np.ndarray
+
+    def typical(self) -> tuple[float, np.ndarray]:
+        """The mean gain and the median shift, since the tilt of a share near 0 has a long tail."""
+        return self.gain.mean(), np.median(self.offset + self.tilt, axis=(0, 1))
 
     def pooled(self) -> "Draws":
         """With the chains end to end."""
@@ -53,10 +59,10 @@ class Correction(NamedTuple):
         return state.log_odds(scores), *self.move.scores(features)
 
     def typical(self, state: State, rows: Rows) -> tuple[Cavity, np.ndarray]:
-        """The log odds at the mean drift and the old balance, and the source's mean f."""
+        """The log odds at the mean drift and balance, and the source's mean f."""
         (f, spread), moved, variance = self.parts(state, rows)
-        gain, offset = self.draws.gain.mean(), self.draws.offset.mean(axis=(0, 1))
-        return Cavity(gain * f + offset + moved, gain**2 * spread).widened(variance), f
+        gain, shift = self.draws.typical()
+        return Cavity(gain * f + shift + moved, gain**2 * spread).widened(variance), f
 
     def probabilities(self, state: State, rows: Rows, count: int) -> np.ndarray:
         """The mean probabilities under each of `count` draws, with axes (draw, row, class)."""
@@ -68,10 +74,11 @@ class Correction(NamedTuple):
         else:  # The weights' uncertainty damps a change in the log odds, as in a probit.
             chances = state.link.probabilities(scores)
             damping = (1 + np.pi / 8 * scores.contrasts()[1].mean(axis=1, keepdims=True)) ** -0.5
-        change = (draws.gain - self.draws.gain.mean())[:, None, None] * f
-        change += (draws.offset - self.draws.offset.mean(axis=(0, 1)))[:, None]
-        change = logits(damping * change + draws.tilt[:, None])
-        return softmax(np.log(chances + 1e-300) + change, axis=2)
+        gain, shift = self.draws.typical()
+        change = (draws.gain[:, None, None] - gain) * f + (draws.offset + draws.tilt - shift)[
+            :, None
+        ]
+        return softmax(np.log(chances + 1e-300) + logits(damping * change), axis=2)
 
     def moments(self, state: State, rows: Rows) -> Cavity:
         """The mean and variance of the log odds."""

@@ -104,10 +104,10 @@ def _moved(
 ) -> Correction:
     """With δ given the labels and the mean drift. A priori it is as large as the offset."""
     state = readings.reference.state
-    scores = correction.typical(state, labelled)[0]
-    log_odds = scores.mean + correction.draws.tilt.mean(axis=(0, 1))
+    log_odds = correction.typical(state, labelled)[0].mean
     shifts = UNSEEN * readings.moved.shift[:, None] * readings.units.back
-    typical = np.clip(np.linalg.norm(shifts) / np.sqrt(len(shifts)), *MOVE_SDS)
+    shifts = np.diff(shifts) if log_odds.shape[1] == 1 else shifts
+    typical = np.clip(np.linalg.norm(shifts) / np.sqrt(shifts.shape[1]), *MOVE_SDS)
     target, known = (
         state.features.of_encoded(correction.view(state.features.encoding(each)))
         for each in (rows, labelled)
