@@ -1,4 +1,4 @@
-"""`fit`, `compare` and `sample` against Bambi, and how long `validate` takes and how often it passes.
+"""`fit`, `compare` and `sample` against Bambi; how long `validate` takes, and how often it passes.
 
     python benchmarks/inference.py [bambi] [speed] [effects] [passes]
 
