@@ -133,6 +133,12 @@ def test_a_wrong_ep_posterior_fails(rng):
         assert failures(medppl.validate(clf)) == {check}
 
 
+def test_a_model_without_labels_has_nothing_to_check(rng):
+    clf = stream(medppl.BayesianSVC(), rng.normal(size=(20, 3)), np.full(20, np.nan), size=20)
+    with pytest.raises(ValueError, match="no labels"):
+        medppl.validate(clf)
+
+
 def test_each_class_is_checked_and_names_stay_text():
     X, y = load_iris(return_X_y=True)
     frame = pd.DataFrame(X[::2], columns=[f"<i>{j}" for j in range(4)])

@@ -130,6 +130,8 @@ class Conditional:
         rng: np.random.Generator,
     ) -> Findings:
         """EP's means and sds against NUTS's: of each weight, along axes, and of some scores."""
+        if len(self.problem.codes) == 0:
+            raise ValueError("The model keeps no labels to check it against. Fit it to some first.")
         draws, span, X = self.nuts_draws(run, rng), self._span, self.problem.features
         weights, names = _centred(self.weights(draws.sites)), [*names, "b"]
         some = np.sort(rng.permutation(X.shape[0])[:COMPARED_ROWS])

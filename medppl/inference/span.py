@@ -30,7 +30,7 @@ class Span:
     def of(cls, prior: Gaussian, rows: np.ndarray, guesses: Sequence[np.ndarray]) -> "Span":
         """Along the principal axes of the covariances with roots `guesses`, narrowest first."""
         p = len(prior.mean)
-        axes = np.eye(p) if len(rows) >= p else np.linalg.qr((rows @ prior.root).T).Q
+        axes = np.linalg.qr((rows @ prior.root).T).Q if 0 < len(rows) < p else np.eye(p)
         readers = np.linalg.solve(prior.root.T, axes).T
         turn = np.linalg.svd(np.hstack([readers @ root for root in guesses]), full_matrices=False).U
         turn = padded(turn[:, ::-1], len(turn), padded_size(len(turn), least=16))
