@@ -117,8 +117,10 @@ class Softmax(Margin):
         sharpness = self.C / np.sqrt(1 + folded / own)
         if spread.ndim == 2:
             return sharpness * np.sqrt(spread - folded), folded, sharpness
-        jitter = 1e-10 * np.einsum("ikk->i", spread)[:, None, None] + 1e-100
-        rest = spread - folded[:, :, None] * (np.eye(size) - 1 / size) + jitter * np.eye(size)
+        # A common level changes no probability, and keeps the factor from magnifying rounding.
+        level = np.einsum("ikk->i", spread)[:, None, None] / size
+        rest = spread - folded[:, :, None] * (np.eye(size) - 1 / size)
+        rest += 1e-3 * level + (1e-10 * level + 1e-100) * np.eye(size)
         return sharpness[:, :, None] * np.linalg.cholesky(rest), folded, sharpness
 
 
