@@ -1,83 +1,122 @@
 import numpy as np
 import pytest
-from helpers import blobs, stream
+from helpers import blobs
 from numpy.testing import assert_allclose
-from sklearn.linear_model import LogisticRegression
-from sklearn.metrics import log_loss
+from scipy import sparse
+from scipy.special import expit, log_expit, logsumexp, softmax
 
 import medppl
-from medppl.algebra.design import Design
-from medppl.ep.hinge import hinge_sites
+from medppl.algebra.spaces import AmongColumns, AmongRows
+from medppl.ep import beliefs
+from medppl.ep.margins import Cavity, Hinge, Logistic
+from medppl.ep.softmax import Softmax
+from medppl.ep.sweeps import Labels
+
+LOG_FACTORS = {Logistic: lambda C, u: log_expit(C * u), Hinge: lambda C, u: -C * (1 - u).clip(0)}
 
 
-@pytest.mark.parametrize("C", [0.2, 1.0, 30.0])
+@pytest.mark.parametrize("Margin", [Logistic, Hinge])
+@pytest.mark.parametrize("C", [0.2, 1.0, 5.0])
 @pytest.mark.parametrize(
-    ("m", "v"), [(0.0, 1.0), (1.2, 0.01), (-4.0, 9.0), (6.0, 0.5), (-9.0, 0.1)]
+    ("m", "v"), [(0, 1), (1.2, 0.01), (-4, 9), (6, 0.5), (-30, 0.1), (-9, 400)]
 )
-def test_sites_match_the_tilted_moments_by_quadrature(m, v, C):
-    u = np.linspace(-40, 40, 800_001)
-    log_density = -((u - m) ** 2) / (2 * v) - C * np.maximum(0, 1 - u)
-    weights = np.exp(log_density - log_density.max())
-    mean = np.average(u, weights=weights)
-    tau, slope = hinge_sites(np.array(m), np.array(v), C)
-    assert m + slope / (1 / v + tau) == pytest.approx(mean, abs=1e-6)
-    assert 1 / (1 / v + tau) == pytest.approx(np.average((u - mean) ** 2, weights=weights), 1e-5)
+def test_sites_match_the_tilted_moments_by_quadrature(Margin, m, v, C):
+    u = np.linspace(-200, 200, 800_001)
+    log_density = -((u - m) ** 2) / (2 * v) + LOG_FACTORS[Margin](C, u)
+    weights = softmax(log_density)
+    mean, variance = weights @ u, weights @ (u - weights @ u) ** 2
+    site = Margin(C).match(Cavity(np.array([[m]], float), np.array([[v]], float)), np.array([1]))
+    spread = 1 / (1 / v + site.curvature.item())
+    assert m + spread * site.slope.item() == pytest.approx(mean, abs=2e-3 * variance**0.5)
+    assert spread == pytest.approx(variance, rel=5e-3)
+    if Margin is Logistic:
+        log_z = logsumexp(log_density) + np.log(5e-4 / np.sqrt(2 * np.pi * v))
+        assert site.log_z.item() == pytest.approx(log_z, abs=5e-3)
 
 
-@pytest.mark.parametrize("n", [6, 30])
-def test_cavities_leave_each_site_out(rng, n):
-    X, root, tau, nu = rng.normal(size=(n, 5)), rng.normal(size=(5, 5)), *rng.random((2, n))
-    mean, variance = Design(X, root).cavities(tau, nu)
-    for i, others in enumerate(~np.eye(n, dtype=bool)):
-        precision = np.linalg.inv(root @ root.T) + (X.T * tau * others) @ X
-        expected = X[i] @ np.linalg.solve(precision, np.column_stack([X.T @ (nu * others), X[i]]))
-        assert_allclose([mean[i], variance[i]], expected)
+@pytest.mark.parametrize("sd", [0.2, 1.5, 12.0])
+def test_the_softmax_is_averaged_as_plain_monte_carlo_does(rng, sd):
+    mean, root = max(sd, 1) * rng.normal(size=(20, 5)), sd * rng.normal(size=(20, 5, 9)) / 3
+    draws = mean[:, :, None] + root @ rng.normal(size=(9, 40_000))
+    found = Softmax().probabilities(Cavity(mean, root @ root.swapaxes(1, 2)))
+    assert_allclose(found, softmax(draws, axis=1).mean(axis=2), atol=0.025)
 
 
-def test_ep_is_close_to_the_posterior_by_quadrature(rng):
+def test_both_spaces_give_the_posterior_of_the_scores(rng):
+    X, root, tau, pull = rng.normal(size=(12, 5)), rng.normal(size=(5, 5)), *rng.random((2, 12))
+    gram = X @ root @ root.T @ X.T
+    expected = X @ np.linalg.inv(np.linalg.inv(root @ root.T) + (X.T * tau) @ X) @ X.T
+    for space in (AmongRows(gram), AmongColumns(X, root)):
+        factor = space.given(tau)
+        assert_allclose(factor.variance, expected.diagonal())
+        assert_allclose(space.mean(factor, tau, pull), expected @ pull)
+        assert factor.log_det == pytest.approx(np.linalg.slogdet(np.eye(12) + gram * tau)[1])
+
+
+@pytest.mark.parametrize(("margin", "Margin"), [("logistic", Logistic), ("exponential", Hinge)])
+def test_the_posterior_and_its_evidence_against_quadrature(rng, margin, Margin):
     X, y = blobs(rng, 25, 1)
-    posterior = medppl.BayesianSVC(standardize=False).fit(X, y).posterior_
-    grid = np.stack(np.meshgrid(*[np.linspace(-5, 5, 400)] * 2), axis=-1).reshape(-1, 2)
-    hinge = np.maximum(0, 1 - y * (grid[:, :1] * X.T + grid[:, 1:])).sum(axis=1)
-    weights = np.exp(-hinge - grid**2 @ [1 / 2, 1 / 2])
-    assert_allclose(posterior.gaussian.mean, np.average(grid, 0, weights), atol=0.02)
-    sds = np.sqrt(np.cov(grid.T, aweights=weights, ddof=0).diagonal())
-    assert_allclose(np.sqrt(posterior.gaussian.covariance.diagonal()), sds, rtol=0.1)
+    settings = {"margin": margin, "prior_sd": 1.0, "intercept_sd": 1.0, "standardize": False}
+    clf = medppl.BayesianSVC(**settings).fit(X, y)
+    grid = np.stack(np.meshgrid(*[np.linspace(-5, 5, 401)] * 2), axis=-1).reshape(-1, 2)
+    terms = LOG_FACTORS[Margin](1.0, y * (grid[:, :1] * X.T + grid[:, 1:]))
+    log_density = terms.sum(axis=1) - grid**2 @ [1 / 2, 1 / 2]
+    weights, found = softmax(log_density), clf.posterior_.gaussian
+    assert_allclose(found.mean, weights @ grid, atol=0.02)
+    sds = np.sqrt(weights @ (grid - weights @ grid) ** 2)
+    assert_allclose(np.sqrt(found.covariance.diagonal()), sds, rtol=0.1)
+    if margin == "logistic":
+        evidence = logsumexp(log_density) + np.log(0.025**2 / (2 * np.pi))
+        assert clf.log_evidence_ == pytest.approx(evidence, abs=0.02)
+        held_out = -logsumexp(np.log(weights)[:, None] - terms, axis=0).sum()
+        assert medppl.compare({"a": clf}).elpd_loo.item() == pytest.approx(held_out, abs=0.05)
+        chances = weights @ expit(grid[:, :1] * X.T + grid[:, 1:])
+        assert_allclose(clf.predict_proba(X)[:, 1], chances, atol=0.005)
 
 
-def test_a_noisy_stream_ends_where_one_fit_would(rng):
-    (X, y), (X_test, y_test) = blobs(rng, 3000, 20), blobs(rng, 20_000, 20)
-    peer, clf = LogisticRegression().fit(X, y), stream(medppl.BayesianSVC(), X, y, 100)
-    assert clf.score(X_test, y_test) > peer.score(X_test, y_test) - 0.005
-    losses = [log_loss(y_test, model.predict_proba(X_test)) for model in (clf, peer)]
-    assert losses[0] < 1.02 * losses[1]
+def softmax_problem(rng, n=300, p=8, size=4):
+    X = np.column_stack([rng.normal(size=(n, p - 1)), np.ones(n)])
+    codes = np.argmax(X @ rng.normal(size=(p, size)) + rng.gumbel(size=(n, size)), axis=1)
+    return X, Labels(Softmax(), codes, np.ones(n), size)
 
 
-def test_labels_shrink_the_bayesian_variance_and_not_meds(rng):
-    X, y = blobs(rng, 2000, 4)
+@pytest.mark.parametrize("form", ["by class", "diagonal"])
+def test_cheaper_beliefs_keep_the_joint_mean_and_nearly_its_spread(rng, form, monkeypatch):
+    X, labels = softmax_problem(rng)
+    exact = beliefs.prior_belief(np.zeros(8), np.eye(8), labels).condition(X, labels)[0]
+    monkeypatch.setattr(beliefs, "JOINT_WEIGHTS", 0)
+    rows, root = (X, np.eye(8)) if form == "by class" else (sparse.csr_array(X), np.ones(8))
+    cheap = beliefs.prior_belief(np.zeros(8), root, labels).condition(rows, labels)[0]
+    (mean, variance), (found, spread) = exact.scores(X).contrasts(), cheap.scores(rows).contrasts()
+    assert np.max(np.abs(found - mean) / np.sqrt(variance)) < 0.4
+    assert 0.75 < np.sqrt(np.median(spread / variance)) < 1.15
 
-    def shrinkage(clf):
-        early = clf.fit(X[:200], y[:200]).latent_mean_and_variance(X)[1].mean()
-        return stream(clf, X[200:], y[200:], 200).latent_mean_and_variance(X)[1].mean() / early
 
-    assert 0.05 < shrinkage(medppl.BayesianSVC()) < 0.2
-    assert shrinkage(medppl.MEDClassifier()) == pytest.approx(1)
+@pytest.mark.parametrize("joint_weights", [0, 1000])
+def test_fading_raises_the_evidence_to_a_power(rng, joint_weights, monkeypatch):
+    monkeypatch.setattr(beliefs, "JOINT_WEIGHTS", joint_weights)
+    X, labels = softmax_problem(rng)
+    prior = beliefs.prior_belief(rng.normal(size=8), np.diag(rng.uniform(1, 2, 8)), labels)
+    full = prior.condition(X, labels)[0]
+
+    def natural(belief):
+        precision = belief.precision if joint_weights else belief.marginal(1).precision
+        return np.vstack(
+            [precision, precision @ (belief.mean.ravel() if joint_weights else belief.mean[1])]
+        )
+
+    expected = 0.3 * natural(full) + 0.7 * natural(prior)
+    assert_allclose(natural(full.faded(prior, 0.3)), expected, atol=1e-6)
 
 
 def test_held_out_scores_track_refits_without_the_row(rng, Classifier):
-    clf, errors = Classifier(standardize=False), np.zeros(2)
-    for X, y in (blobs(rng, 60, 8) for _ in range(5)):
-        refits = [clf.fit(X[k], y[k]).decision_function(X[~k])[0] for k in ~np.eye(60, dtype=bool)]
-        held_out = clf.fit(X, y).posterior_.leave_one_out()[0]
-        errors += [np.mean(np.abs(each - refits)) for each in (held_out, clf.decision_function(X))]
+    clf, errors = Classifier(standardize=False, prior_sd=1.0), np.zeros(2)
+    for X, y in (blobs(rng, 50, 8) for _ in range(3)):
+        refits = [
+            clf.fit(X[k], y[k]).latent_mean_and_variance(X[~k])[0][0]
+            for k in ~np.eye(50, dtype=bool)
+        ]
+        fitted = clf.fit(X, y).latent_mean_and_variance(X)[0]
+        held_out = fitted - clf.state_.context.memory.kept.optimism[:, 0]
+        errors += [np.mean(np.abs(each - refits)) for each in (held_out, fitted)]
     assert errors[0] < 0.7 * errors[1]
-
-
-def test_cavities_match_a_refit_beside_very_sharp_sites(rng):
-    X, tau, nu = rng.normal(size=(8, 4)), np.repeat([1e5, 0.0], [6, 2]), rng.normal(size=8)
-    means, variances = Design(X, np.eye(4)).cavities(tau, nu)
-    for i in range(8):
-        others = np.arange(8) != i
-        covariance = np.linalg.inv(np.eye(4) + X.T @ (X * (tau * others)[:, None]))
-        assert variances[i] == pytest.approx(X[i] @ covariance @ X[i], rel=1e-2)
-        assert means[i] == pytest.approx(X[i] @ covariance @ X.T @ (nu * others), abs=1e-6)

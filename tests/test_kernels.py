@@ -7,24 +7,28 @@ from sklearn.datasets import make_moons
 from sklearn.metrics.pairwise import laplacian_kernel, polynomial_kernel, rbf_kernel
 
 import medppl
-from medppl.algebra.gaussian import Gaussian
-from medppl.features.basis import Basis, rebase
-from medppl.features.kernels import Kernel
-from medppl.med.batch import Batch
+from medppl.features.basis import Basis
+from medppl.features.kernels import RBF
+
+
+def unit(gram):
+    return gram / gram.diagonal()[:25].mean()
 
 
 @pytest.mark.parametrize(
     ("kernel", "exact"),
     [
-        ("rbf", lambda A: rbf_kernel(A, gamma=0.3)),
-        ("poly", lambda A: polynomial_kernel(A, degree=3, gamma=0.3)),
+        ("rbf", lambda A: rbf_kernel(A, gamma=0.3) / 2 + A @ A.T / (2 * A[:25].var(axis=0).sum())),
+        ("poly", lambda A: unit(polynomial_kernel(A, degree=3, gamma=0.3))),
         (laplacian_kernel, laplacian_kernel),
     ],
 )
 def test_the_basis_equals_the_kernel_recursion(rng, kernel, exact):
     X, y = blobs(rng, 100, 4, labelled=0.6)
-    clf = medppl.MEDClassifier(kernel, gamma=0.3, beta=0.4, standardize=False, warmup_rows=0)
-    K = exact(X) * 10 / exact(X[:25]).diagonal().mean()
+    clf = medppl.MEDClassifier(
+        kernel, gamma=0.3, beta=0.4, prior_sd=3.0, standardize=False, warmup_rows=0
+    )
+    K = 9 * exact(X)
     mean, b, centre = np.zeros(100), 0.0, np.eye(25) - 1 / 25
     for rows in np.arange(75).reshape(3, 25):
         clf.partial_fit(X[rows], y[rows])
@@ -44,16 +48,12 @@ def test_the_basis_equals_the_kernel_recursion(rng, kernel, exact):
     assert_allclose(found_variance, K.diagonal(), atol=1e-5)
 
 
-def test_pruning_keeps_the_posterior_at_the_remaining_landmarks(rng):
-    X = rng.normal(size=(40, 5))
-    basis = Basis(Kernel("rbf", gamma=0.2), X[:0], np.zeros((0, 0))).grown(X, 40)
-    batch = Batch(basis.features(X), np.zeros(40, dtype=bool), medppl.knn_laplacian(X))
-    (before,) = batch.smooth([Gaussian(rng.normal(size=40), np.eye(40))], 1.0)
-    smaller, kept = basis.pruned(before.mean[:, None], 25)
-    (after,) = rebase([before], 40, kept, 25)
+def test_pruning_keeps_the_scores_at_the_remaining_landmarks(rng):
+    X, mean = rng.normal(size=(40, 5)), rng.normal(size=40)
+    basis = Basis(RBF(1.0, 0.2), X[:0], np.zeros((0, 0))).grown(X, 40)
+    smaller, kept = basis.pruned(mean[:, None], 25)
     old, new = basis.features(smaller.landmarks), smaller.features(smaller.landmarks)
-    assert_allclose(new @ after.mean, old @ before.mean, atol=1e-7)
-    assert_allclose(new @ after.covariance @ new.T, old @ before.covariance @ old.T, atol=1e-7)
+    assert_allclose(new @ kept.T, old, atol=1e-7)
 
 
 def test_a_full_basis_follows_a_drifting_stream(Classifier):
@@ -81,8 +81,27 @@ def test_wide_sparse_rows_are_never_made_dense(rng, Classifier, kernel):
     X = sparse.csr_matrix((np.ones(6400), words.ravel(), np.arange(0, 6401, 16)), (400, 5_000_000))
     shown = np.where(np.arange(300) % 2, y[:300], np.nan)
     clf = stream(Classifier(kernel, beta=0.01), X[:300], shown, 150, classes=[0, 1])
-    assert sparse.issparse(clf.state_.basis.landmarks)
+    assert sparse.issparse(clf.state_.features.basis.landmarks)
     assert clf.score(X[300:], y[300:]) > 0.95
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_wide_sparse_rows_get_the_mean_of_the_full_covariance(rng, size):
+    y = rng.integers(size, size=900)
+    X = (
+        sparse.csr_array(
+            rng.random((900, 300)) < 0.03 * np.exp(0.5 * rng.normal(size=(size, 300)))[y]
+        )
+        * 1.0
+    )
+    full, wide = (
+        medppl.BayesianSVC(prior_sd=0.6, standardize=False, max_rank=rank).fit(X[:600], y[:600])
+        for rank in (300, 100)
+    )
+    assert wide.state_.features.is_sparse
+    exact, found = full.summary(), wide.summary()
+    assert np.max(np.abs(found["mean"] - exact["mean"]) / exact.sd) < 0.2
+    assert_allclose(wide.predict_proba(X[600:]), full.predict_proba(X[600:]), atol=0.03)
 
 
 def test_a_kernel_that_is_no_covariance_is_refused(rng, Classifier):
