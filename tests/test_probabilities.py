@@ -9,8 +9,12 @@ from scipy.special import expit, ndtr
 from sklearn.datasets import load_digits
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.utils import shuffle
 
 import medppl
+from medppl.stream.calibration import Calibration
 
 
 def assert_covers(held, least=0.90, most=0.98):
@@ -118,8 +122,6 @@ def test_meds_confidence_matches_its_accuracy_on_noisy_streams(rng):
 
 
 def test_one_wild_score_does_not_flatten_a_calibration(rng):
-    from medppl.stream.calibration import Calibration
-
     codes = rng.integers(2, size=500)
     scores = rng.normal(size=(500, 1)) + 2 * codes[:, None]
     wild = np.where(np.arange(500)[:, None] == np.argmin(codes), 1e6, scores)
@@ -129,10 +131,11 @@ def test_one_wild_score_does_not_flatten_a_calibration(rng):
 
 @pytest.mark.parametrize("kernel", ["linear", "rbf"])
 def test_many_classes_agree_in_every_form_of_prediction(Classifier, kernel):
-    X, y = load_digits(return_X_y=True)
+    X, y = shuffle(*load_digits(return_X_y=True), random_state=0)
     clf = Classifier(kernel).fit(X[:250], y[:250])
     chances = clf.predict_proba(X[250:900])
-    assert clf.score(X[250:900], y[250:900]) > 0.8
+    peer = make_pipeline(StandardScaler(), LogisticRegression()).fit(X[:250], y[:250])
+    assert clf.score(X[250:900], y[250:900]) > peer.score(X[250:900], y[250:900]) - 0.03
     assert_allclose(chances.sum(axis=1), 1)
     assert_array_equal(chances.argmax(axis=1), clf.predict(X[250:900]))
     assert_array_equal(chances.argmax(axis=1), clf.decision_function(X[250:900]).argmax(axis=1))

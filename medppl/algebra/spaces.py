@@ -1,10 +1,12 @@
 """Two ways to solve one problem: scores f ~ N(0, K) that each gain a precision τ_i.
 
 A space holds K in the form that suits its size, and `given(τ)` factorises (K⁻¹ + diag τ)⁻¹.
+`smoother(τ)` applies that matrix where it is cheap, or else K, to precondition an iterative solver.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -27,19 +29,8 @@ class Factor(NamedTuple):
     root: np.ndarray
 
 
-class Space(Protocol):
-    def times(self, columns: np.ndarray) -> np.ndarray:
-        """K · columns."""
-
-    def given(self, tau: np.ndarray) -> Factor: ...
-
-    def smoother(self, tau: np.ndarray) -> "Smoother":
-        """(K⁻¹ + diag τ)⁻¹ if it is cheap, or else K, to precondition an iterative solver."""
-
-
-class Smoother(Protocol):
-    def __call__(self, pull: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The scores f that a pull leads to, and K⁻¹f."""
+# From pulls on the scores to the scores f that they lead to, and K⁻¹f.
+Smoother: TypeAlias = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,9 +38,6 @@ class AmongRows:
     """K as it is, for few rows. `root` is R with RᵀR = (K + diag 1/τ)⁻¹ over the rows with τ > 0."""
 
     gram: np.ndarray
-
-    def times(self, columns: np.ndarray) -> np.ndarray:
-        return self.gram @ columns
 
     def given(self, tau: np.ndarray) -> Factor:
         used = np.flatnonzero(tau)
@@ -73,7 +61,7 @@ class AmongRows:
         return self.gram @ ((factor.root @ (pull / tau)) @ factor.root)
 
     def smoother(self, tau: np.ndarray) -> Smoother:
-        return lambda pull: (self.times(pull), pull)
+        return lambda pull: (self.gram @ pull, pull)
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,9 +70,6 @@ class AmongColumns:
 
     X: np.ndarray
     root: np.ndarray
-
-    def times(self, columns: np.ndarray) -> np.ndarray:
-        return self._through(self.root, columns)
 
     def given(self, tau: np.ndarray) -> Factor:
         root, log_det = narrowed(self.root, weighted_gram(self.X, tau))

@@ -20,9 +20,9 @@ from medppl.algebra.linalg import (
     times_root,
     weighted_gram,
 )
-from medppl.algebra.spaces import AmongColumns, AmongRows, Space, space_of
+from medppl.algebra.spaces import AmongColumns, AmongRows, space_of
 from medppl.ep.margins import Cavity
-from medppl.ep.solvers import AllClasses, ClassByClass, OneScore, Solver, score_covariances
+from medppl.ep.solvers import AllClasses, ClassByClass, ScoreByScore, Solver, score_covariances
 from medppl.ep.sweeps import (
     TOLERANCE,
     Info,
@@ -134,7 +134,7 @@ class Joint:
         tolerance: float = TOLERANCE,
     ) -> tuple["Joint", Info]:
         space = space_of(X, self.root) if len(self.mean) == 1 else None
-        solver = OneScore(space) if space else AllClasses(X, self.root)
+        solver = ScoreByScore([space]) if space else AllClasses(X, self.root)
         info = _propagate(self, solver, X, labels, start, tolerance)
         root = info.solution.roots[0]
         if isinstance(space, AmongRows):
@@ -195,7 +195,7 @@ class ByClass:
         start: Sites | None = None,
         tolerance: float = TOLERANCE,
     ) -> tuple["ByClass", Info]:
-        A, spaces = times_root(X, self.root), list[Space]()
+        A, spaces = times_root(X, self.root), list[AmongRows | AmongColumns]()
         if not any(map(len, self.explained)):
             spaces = [space_of(X, self.root)]
         elif len(X) <= len(self.root):
@@ -203,7 +203,8 @@ class ByClass:
             spaces = [AmongRows(gram - (B := A @ each.T) @ B.T) for each in self.explained]
         else:
             spaces = [AmongColumns(X, self.marginal(k).root) for k in range(len(self.mean))]
-        solver = ClassByClass(spaces, labels.margin)
+        is_softmax = labels.margin.is_likelihood
+        solver = ClassByClass(spaces, labels.margin) if is_softmax else ScoreByScore(spaces)
         info = _propagate(self, solver, X, labels, start, tolerance)
         pulls = info.solution.coefficients.T @ A
         shifts = [h - (B @ h) @ B for h, B in zip(pulls, self.explained, strict=True)]

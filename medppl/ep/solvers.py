@@ -12,7 +12,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from medppl.algebra.linalg import row_blocks, weighted_gram
-from medppl.algebra.spaces import AmongColumns, AmongRows, Factor, Space, narrowed
+from medppl.algebra.spaces import AmongColumns, AmongRows, Factor, narrowed
 from medppl.ep.margins import Cavity, Margin
 
 NEGLIGIBLE = 0.08  # the share of a class's precision that its weakest sites may take with them
@@ -38,17 +38,23 @@ class Solver(Protocol):
 
 
 @dataclass(frozen=True)
-class OneScore:
-    """Two classes, exactly."""
+class ScoreByScore:
+    """Exact where no label ties scores together: two classes, or each against the rest.
 
-    space: AmongRows | AmongColumns
+    There is one space for all scores if they share their prior, or else one for each.
+    """
+
+    spaces: Sequence[AmongRows | AmongColumns]
 
     def __call__(
         self, curvature: np.ndarray, pull: np.ndarray, own: np.ndarray, last: Solution | None
     ) -> Solution:
-        factor = self.space.given(curvature[:, 0])
-        mean = self.space.mean(factor, curvature[:, 0], pull[:, 0])[:, None]
-        return separately(mean, [factor], curvature, own, curvature, pull - curvature * mean)
+        mean, factors = np.empty(pull.shape), []
+        for k, tau in enumerate(curvature.T):
+            space = self.spaces[k % len(self.spaces)]
+            factors.append(space.given(tau))
+            mean[:, k] = space.mean(factors[k], tau, pull[:, k])
+        return separately(mean, factors, curvature, own, curvature, pull - curvature * mean)
 
 
 @dataclass(frozen=True)
@@ -58,7 +64,7 @@ class ClassByClass:
     There is one space for all classes if they share their prior, or else one for each.
     """
 
-    spaces: Sequence[Space]
+    spaces: Sequence[AmongRows | AmongColumns]
     margin: Margin
 
     def __call__(
@@ -75,7 +81,7 @@ class ClassByClass:
         mean, coefficients = _conjugate_gradients(
             smooth, lambda scores: self.margin.bend(curvature, scores), pull, start
         )
-        tau = _without_weakest(tau) if tau.shape[1] > 1 else tau
+        tau = _without_weakest(tau)
         factors = [self.spaces[k % len(self.spaces)].given(each) for k, each in enumerate(tau.T)]
         return separately(mean, factors, tau, own, self.margin.diagonal(curvature), coefficients)
 

@@ -86,7 +86,8 @@ def propagate(
             step = (solution.mean - before.mean) / (sd * damping)
             move = min(move, np.sqrt(np.mean(step**2)))
             damping, last_step = _relaxed(damping, step, last_step), step
-        if move <= tolerance:
+        # Quasi-random averages are a little rough, and can keep a long run from settling further.
+        if move <= tolerance * max(sweep / 40, 1):
             each = (copy - 0.5) * slope * reach - slope * solution.mean / 2
             log_evidence = (
                 labels.weights @ (matched.log_z + each.sum(axis=1))

@@ -7,7 +7,7 @@ import numpy as np
 
 from medppl.algebra.spaces import AmongRows
 from medppl.ep.margins import Cavity
-from medppl.ep.solvers import ClassByClass, OneScore
+from medppl.ep.solvers import ClassByClass, ScoreByScore
 from medppl.ep.sweeps import Sites, propagate
 from medppl.settings.ascent import ROUGH, Slope, ascend
 from medppl.settings.sample import Sample
@@ -32,7 +32,7 @@ class Evidence:
     def __call__(self, gram: np.ndarray) -> Found:
         labels, space, size = self.sample.labels, AmongRows(gram), self.sample.n_scores
         mean = np.tile(self.prior_mean[:, None], size)
-        solver = OneScore(space) if size == 1 else ClassByClass([space], labels.margin)
+        solver = ScoreByScore([space]) if size == 1 else ClassByClass([space], labels.margin)
         start = self.sites or Cavity(mean, np.ones_like(mean))
         info = propagate(solver, mean, labels, start, ROUGH)
         self.sites, solution = info.sites, info.solution

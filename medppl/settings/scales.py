@@ -35,7 +35,7 @@ def hyperprior(features: Rows, block: np.ndarray, n_labels: float) -> tuple[np.n
         length = np.sum(features.data**2) / max(features.shape[0], 1) - 1
         centre[0], sd[0] = np.log(2) - np.log(length if length > 0 else 1) / 2, 2.0
     else:
-        few = max(n_labels, 1) / (max(n_labels, 1) + 4 * count)
+        few = max(n_labels, 1) / (max(n_labels, 1) + 10 * count)
         centre[0], lowest[0] = np.log([2 * count**-0.25, 1.5 * count**-0.5]) + np.log(few) / 2
     return centre, sd, lowest
 
@@ -69,7 +69,7 @@ def choose_scales(
         root = sds if sparse.issparse(features) else np.diag(sds)
         prior = prior_belief(given.mean, root, sample.labels)
         belief, info = prior.condition(
-            features, sample.labels, sites, ROUGH if sparse.issparse(features) else TOLERANCE
+            features, sample.labels, sites, ROUGH if sparse.issparse(features) else TOLERANCE / (4 if sample.n_scores == 1 else 1)
         )
         sites = info.sites
         learned = (1 - belief.variance / sds**2) / info.solution.overcount

@@ -61,7 +61,7 @@ PARTS: dict[str, tuple[type, dict[str, str]]] = {
     "prior": (Prior, _keys("mean sd amplitude graph", smoothed="joint")),
     "graph": (Graph, _keys("name columns laplacian beta rank")),
     "learner": (Learner, _keys("rate span restarts since log_weight lost", posterior="belief")),
-    "last fit": (Anchor, _keys("n_rows due_counts probe weights mean pull")),
+    "last fit": (Anchor, _keys("n_rows due_counts probe weights mean variance pull")),
     "gaussian": (Gaussian, _keys("mean root")),
     "joint gaussian": (Joint, _keys("mean root")),
     "gaussian by class": (ByClass, _keys("mean root explained")),

@@ -12,7 +12,7 @@ from medppl.settings.sample import Sample
 from medppl.stream.context import GROWTH, Context
 
 PROBE_ROWS = 200
-STALE = 0.2  # in posterior sds
+STALE = 0.25  # in posterior sds
 
 
 def _nothing() -> np.ndarray:
@@ -24,7 +24,7 @@ class Anchor:
     """The stream at its last fresh fit: its rows, and the class totals that call for the next.
 
     For a dense linear model, `probe` holds the features of some kept rows, `weights` the rows that
-    each stands for, `mean` the weights' mean then, and `pull` the prior's slope there.
+    each stands for, `mean` the weights' mean then, `variance` their scores', and `pull` the prior's slope there.
     """
 
     n_rows: int
@@ -32,6 +32,7 @@ class Anchor:
     probe: np.ndarray = field(default_factory=_nothing)
     weights: np.ndarray = field(default_factory=_nothing)
     mean: np.ndarray = field(default_factory=_nothing)
+    variance: np.ndarray = field(default_factory=_nothing)
     pull: np.ndarray = field(default_factory=_nothing)
 
     @classmethod
@@ -48,7 +49,7 @@ class Anchor:
         rows, hits = np.unique(np.searchsorted(totals, marks), return_counts=True)
         probe, weights = features.of_encoded(sample.columns[rows]), hits * totals[-1] / PROBE_ROWS
         pull = (belief.mean - prior.mean) / prior.sd**2
-        return cls(memory.n_rows, due, probe, weights, belief.mean, pull)
+        return cls(memory.n_rows, due, probe, weights, belief.mean, belief.scores(probe).contrasts()[1], pull)
 
     def is_due(self, context: Context, belief: Belief) -> bool:
         """Whether the rows have grown, the memory is full, or the belief has gone stale."""
@@ -62,19 +63,29 @@ class Anchor:
         )
 
     def _error(self, belief: Belief, n_rows: int) -> float:
-        """How far a fresh fit could move any score, in its sds: √(hᵀΣh) for a pull h.
+        """How far a fresh fit could move any score, in its sds, or twice any sd's relative change.
 
-        A site takes the likelihood's slope as linear in the score, and one pull is all that this
-        misses. The other is the prior's, as its scale may grow like the root of the rows.
+        A pull h moves no score by more than √(hᵀΣh) sds. A site takes the likelihood's slope as
+        linear in the score, and one pull is all that this misses. The other is the prior's, whose
+        scale follows the weights' length, and may grow like the root of the rows.
         """
         then, now = self.probe @ self.mean.T, self.probe @ belief.mean.T
-        if then.shape[1] == 1:
-            chance = expit(then)
-            missed = expit(now) - chance * (1 + (1 - chance) * (now - then))
+        before, after = _chances(then), _chances(now)
+        moved = now - then
+        if moved.shape[1] > 1:
+            moved -= np.sum(before * moved, axis=1, keepdims=True)
         else:
-            chance, moved = softmax(then, axis=1), now - then
-            moved -= np.sum(chance * moved, axis=1, keepdims=True)
-            missed = softmax(now, axis=1) - chance * (1 + moved)
-        from_sites = belief.variance_of((missed.T * self.weights) @ self.probe)
-        from_prior = belief.variance_of(self.pull) * (n_rows / self.n_rows - 1) ** 2
-        return float(from_sites + from_prior) ** 0.5
+            moved *= 1 - before
+        missed = (after - before * (1 + moved)).T * self.weights
+        length = np.vdot(self.pull, self.mean)
+        stretch = abs(np.vdot(self.pull, belief.mean) - length) / (1 + length / 4)
+        from_prior = belief.variance_of(self.pull) * (n_rows / self.n_rows - 1 + 2 * stretch) ** 2
+        # Each row's leverage, as its score's uncertainty moderates it, shows a change in precision.
+        old, new = (_chances(f / np.sqrt(1 + np.pi / 8 * self.variance)) for f in (then, now))
+        bent = self.weights @ (self.variance * np.abs(new * (1 - new) - old * (1 - old)))
+        shift = np.sqrt(belief.variance_of(missed @ self.probe) + from_prior)
+        return float(max(shift, 3 * bent.sum() / self.mean.size))
+
+
+def _chances(scores: np.ndarray) -> np.ndarray:
+    return expit(scores) if scores.shape[1] == 1 else softmax(scores, axis=1)
