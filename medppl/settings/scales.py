@@ -69,7 +69,10 @@ def choose_scales(
         root = sds if sparse.issparse(features) else np.diag(sds)
         prior = prior_belief(given.mean, root, sample.labels)
         belief, info = prior.condition(
-            features, sample.labels, sites, ROUGH if sparse.issparse(features) else TOLERANCE / (4 if sample.n_scores == 1 else 1)
+            features,
+            sample.labels,
+            sites,
+            ROUGH if sparse.issparse(features) else TOLERANCE / (4 if sample.n_scores == 1 else 1),
         )
         sites = info.sites
         learned = (1 - belief.variance / sds**2) / info.solution.overcount

@@ -49,7 +49,15 @@ class Anchor:
         rows, hits = np.unique(np.searchsorted(totals, marks), return_counts=True)
         probe, weights = features.of_encoded(sample.columns[rows]), hits * totals[-1] / PROBE_ROWS
         pull = (belief.mean - prior.mean) / prior.sd**2
-        return cls(memory.n_rows, due, probe, weights, belief.mean, belief.scores(probe).contrasts()[1], pull)
+        return cls(
+            memory.n_rows,
+            due,
+            probe,
+            weights,
+            belief.mean,
+            belief.scores(probe).contrasts()[1],
+            pull,
+        )
 
     def is_due(self, context: Context, belief: Belief) -> bool:
         """Whether the rows have grown, the memory is full, or the belief has gone stale."""
