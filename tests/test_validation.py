@@ -9,6 +9,8 @@ from sklearn.datasets import load_iris
 
 import medppl
 from medppl.algebra.gaussian import Gaussian
+from medppl.inference.conditional import Conditional
+from medppl.inference.nuts import Run
 
 EXACT_ONLY = {"draws": 4, "chains": 1}  # chains too short to fail anything
 
@@ -116,10 +118,14 @@ def test_a_bayesian_stream_passes_on_all_kept_rows(rng, settings):
     assert f"all {np.isfinite(y).sum()} kept labels" in report.covered
 
 
-def test_a_softmax_passes(rng):
-    y = rng.integers(3, size=120)
-    report = medppl.validate(medppl.BayesianSVC().fit(rng.normal(size=(120, 3)) + np.eye(3)[y], y))
+def test_classes_that_nearly_separate_pass_though_ep_alone_is_too_narrow():
+    X, y = load_iris(return_X_y=True)
+    clf = medppl.BayesianSVC().fit(X, y)
+    report = medppl.validate(clf)
     assert report.passed, report
+    plain = Conditional.each(clf.state_.problem(), clf.state_.belief)[0]
+    found = plain.findings(list("abcd"), Run(1000, 200, 4), 0.15, 0.001, np.random.default_rng(0))
+    assert [row.check for row in found.rows if not row.passed] == ["gap in sd"]
 
 
 def test_a_wrong_ep_posterior_fails(rng):

@@ -12,7 +12,7 @@ a row has a margin over each rival.
 
 import numpy as np
 
-from medppl.ep.beliefs import Belief, Joint
+from medppl.ep.beliefs import Joint
 from medppl.ep.margins import Logistic
 from medppl.ep.sweeps import Info, Labels
 
@@ -20,10 +20,8 @@ MOST_MARGINS = 1_000
 LEAST_SKEWNESS = 0.5  # summed; the correction is below half its square, and in practice far below
 
 
-def with_response(belief: Belief, X: np.ndarray, labels: Labels, info: Info) -> Belief:
-    """The `belief` that EP found for the labels of rows X, with the wider Σ if it can hold it."""
-    if not isinstance(belief, Joint) or not labels.margin.is_likelihood:
-        return belief
+def with_response(belief: Joint, X: np.ndarray, labels: Labels, info: Info) -> Joint:
+    """The `belief` that EP found for the logistic or softmax labels of rows X, made wider."""
     # No margin is more skewed than its site's curvature times its variance to the power 3/2.
     bound = labels.margin.diagonal(info.sites.curvature) * info.solution.variance**1.5
     if labels.margin.C * np.sum(labels.weights @ bound) < LEAST_SKEWNESS:

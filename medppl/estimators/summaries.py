@@ -28,7 +28,7 @@ def effects(state: State, tails: list[float]) -> pd.DataFrame:
         has_one = np.arange(rows.shape[0])[block] == len(encoding)
         picks = features.of_encoded(columns, has_one[:, None] * 1.0)
         missed = state.detail(features.outside_basis(columns, picks))
-        parts.append(_described(state, state.belief.scores(picks).widened(missed), tails))
+        parts.append(_described(state, state.moments.scores(picks).widened(missed), tails))
     values = np.concatenate(parts, axis=1)
     values[:, np.flatnonzero(encoding.weight == 0)] = np.nan  # a column that has never varied
     return _by_class(state, values, [*encoding.names(state.schema), "intercept"])
@@ -58,7 +58,7 @@ def relevances(state: State, tails: list[float]) -> pd.DataFrame:
     if len(own := features.explicit):
         picks = np.eye(len(own), features.rank + 1) * features.encoding.weight[own, None]
         labels = np.array(features.encoding.names(state.schema))[own].tolist()
-        linear = _by_class(state, _described(state, state.belief.scores(picks), tails), labels)
+        linear = _by_class(state, _described(state, state.moments.scores(picks), tails), labels)
         if isinstance(linear.index, pd.MultiIndex):
             linear.index = pd.Index([f"{name} for {label}" for label, name in linear.index])
         table = pd.concat([table, linear], axis=1)

@@ -40,7 +40,7 @@ class Weights:
     @property
     def intercept_sd(self) -> float:
         """The standard deviation of b."""
-        return float(np.sqrt(self.state.belief.variance[self.k, -1]))
+        return float(np.sqrt(self.state.moments.variance[self.k, -1]))
 
     @property
     def support(self) -> np.ndarray:
@@ -52,7 +52,7 @@ class Weights:
     @cached_property
     def gaussian(self) -> Gaussian:
         """The joint Gaussian of (θ, b)."""
-        return self.state.belief.marginal(self.k)
+        return self.state.moments.marginal(self.k)
 
     def __repr__(self) -> str:
         mean = np.array2string(self.mean, precision=3, threshold=6, suppress_small=True)

@@ -124,7 +124,7 @@ class Subject:
 
 def _parts(state: State) -> Sequence[Part]:
     if isinstance(state, Conditioned):
-        return Conditional.each(state.problem(), state.belief)
+        return Conditional.each(state.problem(), state.moments)
     assert isinstance(state, Sequential)
     return [MEDUpdate.of(each) for each in state.posteriors]
 

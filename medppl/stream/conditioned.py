@@ -12,7 +12,8 @@ import numpy as np
 from scipy import sparse
 
 from medppl import checks
-from medppl.ep.beliefs import Belief
+from medppl.ep.beliefs import Belief, Joint
+from medppl.ep.response import with_response
 from medppl.ep.sweeps import Info, Labels, Sites
 from medppl.features.kernels import Rows
 from medppl.settings.prior import Prior
@@ -86,6 +87,15 @@ class Conditioned(State):
         X, labels = self.features.of_encoded(likelihood.sample.columns), likelihood.labels
         sites = Sites(*labels.margin.match(self.belief.scores(X), labels.codes)[1:])
         return likelihood, self._prior_belief(labels).condition(X, labels, sites)[1]
+
+    @cached_property
+    def moments(self) -> Belief:  # type: ignore[override]
+        """A skewed posterior is wider than EP's Gaussian, whose probabilities are the truer."""
+        if self.calibration or not isinstance(self.belief, Joint):
+            return self.belief
+        likelihood, info = self.review
+        X = self.features.of_encoded(likelihood.sample.columns)
+        return with_response(self.belief, X, likelihood.labels, info) if info else self.belief
 
     def problem(self) -> Problem:
         """The posterior's ingredients, for a NumPyro model. Nothing that EP found is among them."""

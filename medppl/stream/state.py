@@ -61,7 +61,12 @@ class State(ABC):
     @property
     @abstractmethod
     def belief(self) -> Belief:
-        """The Gaussian over the weights of `features`."""
+        """The Gaussian over the weights of `features` that predicts, and takes the next batch."""
+
+    @property
+    def moments(self) -> Belief:
+        """The Gaussian with the posterior's own mean and spread, for sds, intervals and draws."""
+        return self.belief
 
     @property
     @abstractmethod
@@ -121,7 +126,7 @@ class State(ABC):
 
     def scores(self, X: Rows) -> Cavity:
         """The distribution of f(x) for each row, with the variance that the weights leave out."""
-        parts = [self._scores(X[block]) for block in self.features.blocks(X)]
+        parts = [self._scores(self.moments, X[block]) for block in self.features.blocks(X)]
         return (
             parts[0] if len(parts) == 1 else Cavity(*map(np.concatenate, zip(*parts, strict=True)))
         )
@@ -150,8 +155,8 @@ class State(ABC):
         """The posterior's mean probabilities; or without a likelihood, the calibration's."""
         if self.calibration:
             return self.chances(self.mean_scores(X))
-        parts = (self.log_odds(self._scores(X[block])) for block in self.features.blocks(X))
-        return np.concatenate([self.link.probabilities(each) for each in parts])
+        parts = (self._scores(self.belief, X[block]) for block in self.features.blocks(X))
+        return np.concatenate([self.link.probabilities(self.log_odds(each)) for each in parts])
 
     def reference(self) -> Reference:
         """What `adapt` matches new rows to."""
@@ -164,9 +169,9 @@ class State(ABC):
         weights = np.where(kept.weights > 0, kept.weights, 1.0)
         return Reference(kept.rows, kept.codes, weights, log_odds, counts / (counts.sum() or 1))
 
-    def _scores(self, X: Rows) -> Cavity:
+    def _scores(self, belief: Belief, X: Rows) -> Cavity:
         features = self.features.of_encoded(columns := self.features.encoding(X))
-        return self.belief.scores(features).widened(self.missed(X, columns, features))
+        return belief.scores(features).widened(self.missed(X, columns, features))
 
     def _recorded(
         self, earlier: tuple[Record, ...], batch: Arrivals, labelled: Kept, chances: np.ndarray
