@@ -1,4 +1,4 @@
-"""The demo: MED checked against NUTS, and then a stream whose intervals are checked by the truth."""
+"""The demo: MED checked against NUTS, and then a stream's intervals against the truth."""
 
 import numpy as np
 import pandas as pd

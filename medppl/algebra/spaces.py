@@ -35,7 +35,7 @@ Smoother: TypeAlias = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
 
 @dataclass(frozen=True, eq=False)
 class AmongRows:
-    """K as it is, for few rows. `root` is R with RᵀR = (K + diag 1/τ)⁻¹ over the rows with τ > 0."""
+    """K as it is, for few rows. A factor's `root` R has RᵀR = (K + diag 1/τ)⁻¹, where τ > 0."""
 
     gram: np.ndarray
 
@@ -103,6 +103,6 @@ def space_of(X: np.ndarray, root: np.ndarray) -> AmongRows | AmongColumns:
 
 
 def narrowed(root: np.ndarray, extra: np.ndarray) -> tuple[np.ndarray, float]:
-    """S (I + SᵀPS)^(−1/2), the root once the precision has gained P = `extra`; and log |I + SᵀPS|."""
+    """S (I + SᵀPS)^(−1/2), the root once the precision gains P = `extra`; and log |I + SᵀPS|."""
     shrink = inverse_root(add_diagonal(times_root(times_root(extra, root).T, root), 1.0))
     return times_root(shrink.T, root.T).T, float(-2 * np.log(shrink.diagonal()).sum())

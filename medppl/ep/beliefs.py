@@ -120,7 +120,7 @@ class Joint:
         if len(self.mean) == 1:
             return Gaussian(self.mean[0], self.root)
         part = self.root.reshape(*self.mean.shape, -1)[k]
-        return Gaussian(self.mean[k], np.linalg.qr(part.T, mode="r").T)
+        return Gaussian(self.mean[k], np.linalg.cholesky(part @ part.T))
 
     def draws(self, rng: np.random.Generator, count: int) -> np.ndarray:
         noise = rng.normal(size=(count, len(self.root))) @ self.root.T
@@ -305,4 +305,4 @@ def _explained(B: np.ndarray, A: np.ndarray, tau: np.ndarray) -> np.ndarray:
         rows = A[tau > 0] * np.sqrt(tau[tau > 0, None])
     reach = rows - (rows @ B.T) @ B
     B = np.vstack([B, inverse_root(add_diagonal(reach @ rows.T, 1.0)).T @ reach])
-    return np.linalg.qr(B, mode="r") if len(B) > 2 * B.shape[1] else B
+    return np.asarray(np.linalg.qr(B, mode="r")) if len(B) > 2 * B.shape[1] else B

@@ -140,7 +140,7 @@ def separately(
     diagonal: np.ndarray,
     coefficients: np.ndarray,
 ) -> Solution:
-    """The solution from a factor for each score, which gave it the precision τ for Λ's `diagonal`."""
+    """The solution from a factor for each score, which took the precision τ for Λ's `diagonal`."""
     variance = np.array([each.variance for each in factors]).T
     rest = np.maximum(1 - own * tau * variance, 1e-12)
     log_det = sum(each.log_det for each in factors) + np.sum(np.log(rest) / own)

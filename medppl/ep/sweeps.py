@@ -122,7 +122,7 @@ def _first_sites(solver: Solver, labels: Labels, cavity: Cavity) -> Sites:
 
 
 def floored_sites(labels: Labels, cavity: Cavity) -> Sites:
-    """Sites for guessed cavities. One that denies its label has no curvature, so it is given some."""
+    """Sites for guessed cavities. One that denies its label has no curvature, and gets some."""
     matched = labels.margin.match(cavity, labels.codes)
     least = np.abs(matched.slope) / (4 / labels.margin.C + 4 * np.sqrt(cavity.spread))
     return Sites(np.maximum(matched.curvature, least), matched.slope, matched.anchor)

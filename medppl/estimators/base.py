@@ -95,7 +95,7 @@ class StreamingClassifier(Predictor, ClassifierMixin, BaseEstimator):
         if far := state.features.encoding.far_columns(rows):
             warnings.warn(
                 f"Column {state.schema.label(far[0])!r} has cells over a hundred times farther out "
-                "than any in training. They are taken at face value; set them to NaN if they are not.",
+                "than any in training. They are taken at face value: make them NaN if wrong.",
                 stacklevel=3,
             )
         return rows
@@ -152,7 +152,7 @@ class StreamingClassifier(Predictor, ClassifierMixin, BaseEstimator):
         check_aligned(X, y, "y")
         weights, n_labelled = (
             read_weights(X, sample_weight, len(codes)),
-            np.count_nonzero(codes >= 0),
+            int(np.count_nonzero(codes >= 0)),
         )
         named = None if classes is None else labels.read_labels(classes, self.unlabeled)[1]
         declared = named is not None or bool(old and old.context.declared)
@@ -182,7 +182,7 @@ class StreamingClassifier(Predictor, ClassifierMixin, BaseEstimator):
             rows = dense(rows)
         batch = Arrivals(rows, labels.encode(codes, found, known), weights, row_labels(X))
         if not weights.all():  # a row without weight is no row at all
-            batch = Arrivals(*(None if x is None else x[np.flatnonzero(weights)] for x in batch))
+            batch = Arrivals._make(x if x is None else x[np.flatnonzero(weights)] for x in batch)
         memory = (
             old.context.memory
             if old

@@ -103,7 +103,7 @@ class BayesianSVC(StreamingClassifier):
         self.progress = progress
 
     def fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
-        """Start afresh. y may have missing labels, and a weight counts as so many copies of a row."""
+        """Start afresh. y may have missing labels, and a weight counts as copies of its row."""
         return self._learn(X, y, classes, sample_weight, afresh=True)
 
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:

@@ -76,7 +76,7 @@ class Predictor(ABC):
         return Tags("classifier", target, classifier_tags=ClassifierTags(), input_tags=inputs)
 
     def decision_function(self, X: Any) -> np.ndarray:
-        """Of shape (n,) and positive for `classes_[1]`; or (n, classes) and largest for the best."""
+        """Of shape (n,) and positive for `classes_[1]`; or (n, classes), largest for the best."""
         return _squeezed(_finite(self._decisions, self._read(X)))
 
     def latent_mean_and_variance(self, X: Any) -> tuple[np.ndarray, np.ndarray]:

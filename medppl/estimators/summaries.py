@@ -122,7 +122,7 @@ def new_strays(old: State | None, new: State) -> str | None:
         return None
     return (
         f"Cells far beyond the rest of their column are taken as missing: {', '.join(found[:5])}"
-        f"{' and more' * (len(found) > 5)}. See stray_cells_. If they are real, transform the column."
+        f"{' and more' * (len(found) > 5)}. See stray_cells_. If real, transform the column."
     )
 
 

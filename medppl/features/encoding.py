@@ -55,7 +55,7 @@ class Encoding:
         gaps = np.isnan(X.sum(axis=0))
         for j, values in strays.items():  # a sentinel may mean something, but one slip does not
             gaps[j] |= np.isin(X[:, j], values).sum() > len(values)
-        layout, baseline = [(j, VALUE, 0) for j in numbers], {}
+        layout, baseline = [(j, VALUE, 0) for j in numbers.tolist()], {}
         for j, column in schema.categories.items():
             present = set(np.unique(X[:, j]).tolist())
             levels = [code for code in column.order if code in present]
@@ -66,7 +66,7 @@ class Encoding:
             elif levels:
                 layout.append((j, levels[-1], 0))
                 baseline[j] = levels[0]
-        layout += [(j, MISSING, 0) for j in np.flatnonzero(gaps)]
+        layout += [(j, MISSING, 0) for j in np.flatnonzero(gaps).tolist()]
         source, level, block = np.array(sorted(layout, key=lambda each: each[0])).T.copy()
 
         zeros = np.zeros(len(source))
@@ -101,12 +101,12 @@ class Encoding:
 
     def names(self, schema: Schema) -> list[str]:
         """Such as "age", "age[missing]" and "sex[M]"."""
-        return [
-            schema.label(j)
-            if level == VALUE
-            else f"{schema.label(j)}[{'missing' if level < 0 else str(schema.column(j).levels[level]).strip()}]"
-            for j, level in zip(self.source.tolist(), self.level.tolist(), strict=True)
-        ]
+
+        def name(j: int, level: int) -> str:
+            text = "missing" if level < 0 else str(schema.column(j).levels[level]).strip()
+            return schema.label(j) if level == VALUE else f"{schema.label(j)}[{text}]"
+
+        return list(map(name, self.source.tolist(), self.level.tolist()))
 
     def unseen(self, X: Rows) -> np.ndarray | None:
         """Which cells hold a new level or a column's first gap; None if no cell can."""
@@ -191,7 +191,7 @@ class Encoding:
         cells[:, level == MISSING] = np.isnan(cells[:, level == MISSING])
         pooled = (level >= 0) & (block > 0)
         cells[:, pooled] = cells[:, pooled] == level[pooled]
-        for j in np.flatnonzero((level >= 0) & (block == 0)):
+        for j in np.flatnonzero((level >= 0) & (block == 0)).tolist():
             is_level, is_baseline = (cells[:, j] == k for k in (level[j], self.baseline[source[j]]))
             cells[:, j] = np.where(is_level | is_baseline, is_level, np.nan)
         return cells

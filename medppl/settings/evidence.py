@@ -14,7 +14,7 @@ from medppl.settings.sample import Sample
 
 
 class Found(NamedTuple):
-    """`sensitivity` is Q, with d(log evidence) = ½ tr(Q dK). `freedom` counts the effective weights."""
+    """d(log evidence) = ½ tr(Q dK), with Q = `sensitivity`. `freedom` counts effective weights."""
 
     log_evidence: float
     sensitivity: np.ndarray

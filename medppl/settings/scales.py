@@ -29,7 +29,7 @@ def hyperprior(features: Rows, block: np.ndarray, n_labels: float) -> tuple[np.n
     together they are always allowed an sd of 1.5 in log odds. Labels that are few for their columns
     cannot correct a scale that is too wide, so then it is lower.
     """
-    size, count = block.max() + 1, max(np.count_nonzero(block == 0), 1)
+    size, count = block.max() + 1, max(int(np.sum(block == 0)), 1)
     centre, sd, lowest = np.full(size, np.log(0.5)), np.ones(size), np.full(size, -np.inf)
     if sparse.issparse(features):  # not standardised, so start from the rows' own length
         length = np.sum(features.data**2) / max(features.shape[0], 1) - 1

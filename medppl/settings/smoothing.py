@@ -74,7 +74,7 @@ class Scores:
         return product - product.mean(axis=0)
 
     def smoothed(self, M: np.ndarray, two_beta: float, degree: float) -> np.ndarray:
-        """The covariance after smoothing. `degree` is L's diagonal, which damps a row's own bump."""
+        """The covariance after smoothing. `degree` is L's diagonal, which damps a lone bump."""
         gram = self.left @ np.linalg.solve(add_diagonal(two_beta * M, 1.0), self.right)
         own = (self.plain.diagonal() - np.einsum("ij,ji->i", self.left, self.right)).clip(0)
         return add_diagonal((gram + gram.T) / 2, own / (1 + two_beta * degree * own))

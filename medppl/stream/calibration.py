@@ -1,4 +1,4 @@
-"""Log odds for a model without a likelihood: an affine map of its scores, fitted to held-out ones."""
+"""Log odds for a model without a likelihood: an affine map, fitted to held-out scores."""
 
 from dataclasses import dataclass, replace
 

@@ -147,7 +147,7 @@ class Conditioned(State):
 
     @property
     def _is_pinned(self) -> bool:
-        """Whether the features must stay. A file's warm-up has all its rows, and no fresh fit yet."""
+        """Whether the features must stay. A file's warm-up still has all of its rows."""
         return self.inherited is not None and self.anchor.n_rows > 0
 
     def _prior_belief(self, labels: Labels) -> Belief:
@@ -159,13 +159,15 @@ class Conditioned(State):
             return None
         rows = np.empty(len(likelihood.sample), dtype=int)
         rows[likelihood.place] = likelihood.rows
-        scores, labels = self.scores(self.context.memory.kept.rows[rows]), likelihood.labels
+        scores = self._scores(self.belief, self.context.memory.kept.rows[rows])
+        labels = likelihood.labels
         return Guess(self.features.unseen_sd, Sites(*labels.margin.match(scores, labels.codes)[1:]))
 
     def _in_passing(self, context: Context, labelled: Kept) -> Self:
         """Condition on the batch alone, with the settings as they are."""
         state, (rows, codes, weights, *_) = self._grown(labelled.rows), labelled
-        X, used = state.features(rows), slice(None)
+        X = state.features(rows)
+        used: slice | np.ndarray = slice(None)
         if context.options.class_weight:
             weights = weights * context.class_weights()[codes]
             used = np.flatnonzero(weights)
@@ -203,7 +205,7 @@ class Conditioned(State):
     def _afresh(
         cls, context: Context, old: "Conditioned | None"
     ) -> tuple[Self, Likelihood, Info | None]:
-        """Choose the settings and condition on all kept rows; with what that found of the leader."""
+        """Choose the settings and condition on all kept rows. The rest is the leader's."""
         memory, margin = context.memory, margin_of(context)
         best = leader(old.learners) if old else None
         retained = best.retention(memory.kept, memory) if best else 1.0
@@ -223,7 +225,7 @@ class Conditioned(State):
         if not features.is_sparse:
             remedy = "Lower max_rank or memory_mb, or pass the rows to partial_fit in batches."
             checks.fits("The rows' features", (len(sample), features.rank), remedy)
-        inherited = pinned and pinned.inherited
+        inherited = pinned.inherited if pinned else None
         start = inherited or prior.belief(features, likelihood.labels)
 
         def given(found: Likelihood, sites: Sites | None = None) -> tuple[Belief, Info | None]:

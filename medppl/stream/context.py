@@ -75,7 +75,7 @@ class Context(NamedTuple):
         features, prior, _ = choose_prior(
             self.schema, encoding, sample, unlabelled, memory.n_rows, plain, None
         )
-        # A margin of 1 is about 2 in log odds, and only C times the prior variance decides the mode.
+        # A margin of 1 is about 2 in log odds, and C times the prior variance decides the mode.
         factor = 1.0 if options.prior_sd or options.priors else 1 / (2 * options.C**0.5)
         prior = prior.scaled(factor, options.intercept_sd or min(1.0, 3 * factor))
         if options.beta and prior.graph:

@@ -1,4 +1,4 @@
-"""Forgetting: old labels count for less. With "auto", several ways of it compete by their forecasts."""
+"""Forgetting: old labels count for less. With "auto", several ways compete by their forecasts."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace

@@ -18,7 +18,7 @@ class Arrivals(NamedTuple):
     rows: Rows
     codes: np.ndarray
     weights: np.ndarray
-    index: np.ndarray | None = None
+    names: np.ndarray | None = None
 
 
 class Kept(NamedTuple):
@@ -87,7 +87,7 @@ class Memory:
         """The memory with one more batch, and that batch's labelled rows."""
         known, size = np.flatnonzero(batch.codes >= 0), len(self.counts)
         n, n_labels = len(known), self.n_labels + len(known)
-        names = self.n_rows + known if batch.index is None else batch.index[known]
+        names = self.n_rows + known if batch.names is None else batch.names[known]
         stamps = np.full(n, self.n_batches + 1), np.full(n, n_labels)
         zeros = np.zeros((n, 1 if size == 2 else size))
         codes, weights = batch.codes[known], batch.weights[known]

@@ -39,7 +39,8 @@ FIXED = ("kernel", "gamma", "degree", "prior_sd", "intercept_sd", "standardize")
 class Sequential(State):
     """One posterior for each score, all with one covariance.
 
-    `reviewed` is the number of rows at the last look at the columns' scales. `is_settled` ends the warm-up.
+    `reviewed` is the number of rows at the last look at the columns' scales.
+    `is_settled` ends the warm-up.
     """
 
     calibration: Calibration
@@ -99,7 +100,7 @@ class Sequential(State):
         kept = kept._replace(optimism=optimism)
         state = cls(
             context=context._replace(
-                memory=memory.keeping(_latest(kept, is_settled, options.warmup_rows))
+                memory=memory.keeping(_latest(kept, bool(is_settled), options.warmup_rows))
             ),
             features=features,
             calibration=Calibration.blank(context.n_scores).extended(
@@ -183,7 +184,7 @@ def _update(
     graph: Graph | None,
     copies: np.ndarray | float,
 ) -> tuple[tuple[MEDPosterior, ...], np.ndarray, np.ndarray, np.ndarray]:
-    """The posteriors; the rows' held-out scores and optimism; each score's effective constraints."""
+    """The posteriors; the rows' held-out scores and optimism; the effective constraints."""
     n, options, laplacian = len(codes), context.options, None
     if graph:
         columns = stack([columns, graph.columns])

@@ -24,7 +24,8 @@ class Anchor:
     """The stream at its last fresh fit: its rows, and the class totals that call for the next.
 
     For a dense linear model, `probe` holds the features of some kept rows, `weights` the rows that
-    each stands for, `mean` the weights' mean then, `variance` their scores', and `pull` the prior's slope there.
+    each stands for, `mean` the weights' mean then, `variance` their scores', and `pull` the prior's
+    slope there.
     """
 
     n_rows: int
