@@ -124,10 +124,8 @@ def harm():
             adapted = adapt(clf, Z)
             change = 100.0 * (adapted.predict(Z) == z) - 100.0 * (clf.predict(Z) == z)
             noise = 2 * np.sqrt(np.sum(change**2)) / len(z)
-            truth, (mean, lower, upper) = (
-                np.mean(z[:, None] == clf.classes_, 0),
-                adapted.balance.T.values,
-            )
+            truth = np.mean(z[:, None] == clf.classes_, axis=0)
+            mean, lower, upper = adapted.balance.to_numpy().T
             covered = np.mean((lower <= truth) & (truth <= upper))
             gain = log_loss(clf, Z, z) - log_loss(adapted, Z, z)
             found.append(
@@ -144,7 +142,6 @@ def harm():
     for name, part in (groups | {"over two classes": table[table.many], "all": table}).items():
         points = f"{part.change.mean():+.1f}", f"{part.loss.max():.1f}"
         row(name, len(part), *points, *part[["gain", "covered", "width", "error"]].mean())
-    return table
 
 
 def quantifiers():
@@ -193,7 +190,7 @@ def speed():
 
 
 if __name__ == "__main__":
-    warnings.filterwarnings("ignore", "Cells far beyond")
+    warnings.filterwarnings("ignore", "Cells far beyond|Column .* has cells")
     parts = speed, synthetic, real, labels, harm, speakers
     for part in [globals()[name] for name in sys.argv[1:]] or parts:
         part()

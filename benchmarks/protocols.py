@@ -61,10 +61,8 @@ def isolet_speakers():
 
 
 def table_splits(split):
-    """(name, X, y, X_test, y_test) for each of the 28 tables."""
-    data = np.load(DATA / "tables.npz")
-    for start in (key[:-1] for key in data if key.endswith(f"/{split}/X")):
-        yield start[:-3], *(data[start + part] for part in ("X", "y", "X_test", "y_test"))
+    """(name, X, y, X_test, y_test) for one split of each of the 28 tables."""
+    return ((key[:-2], *parts) for key, parts in tables() if key.endswith(f"/{split}"))
 
 
 def undrifted(y, sizes=(1, 10, 100, 2000), seed=0):

@@ -29,7 +29,7 @@ def trial(Classifier, X, y, seed):
 
 
 if __name__ == "__main__":
-    warnings.filterwarnings("ignore", "Cells far beyond")
+    warnings.filterwarnings("ignore", "Cells far beyond|Column .* has cells")
     for name in sys.argv[1:2] or ("BayesianSVC", "MEDClassifier"):
         header(f"`{name}`, {DRAWS} draws", "Supervised", "Change, points", "Largest R-hat")
         changes = []
