@@ -1,12 +1,9 @@
-"""Time and memory as the rows, the stream and the number of calls grow. It needs Linux."""
+"""Time and memory as the rows and the stream grow. It needs Linux."""
 
-import gc
-import resource
 import subprocess
 import sys
 from pathlib import Path
 
-import jax
 import numpy as np
 from common import duration, header, hidden, overlapping, peak_bytes, row, timed
 
@@ -51,41 +48,19 @@ def more_rows():
 
 
 def longer_streams():
+    """`BayesianSVC` refits ever more seldom, so costs are averaged over a doubling of the rows."""
     header(
-        "Batches of 100 × 10, a fifth labelled", "Batches 51–150", "901–1,000", "Least eigenvalue"
+        "Batches of 100 × 10, a fifth labelled", "Batches 51–100", "501–1,000", "Least eigenvalue"
     )
     for C, kernel in CASES:
         clf = C(kernel, max_rank=500)
         batches = medppl.datasets.batches(*overlapping(100_000, 10), 100, labelled=0.2)
         times = [timed(lambda clf=clf, b=b: clf.partial_fit(*b))[0] for b in batches]
         least = np.linalg.eigvalsh(clf.posterior_.covariance)[0]
-        means = np.mean(times[50:150]), np.mean(times[900:])
+        means = np.mean(times[50:100]), np.mean(times[500:])
         row(f"`{C.__name__}`, {kernel}", *map(duration, means), f"{least:.1e}")
 
 
-def more_calls():
-    compiled = []
-    jax.monitoring.register_event_duration_secs_listener(
-        lambda event, _, **more: compiled.append(event.endswith("backend_compile_duration"))
-    )
-    clf = medppl.BayesianSVC().fit(*overlapping(1000, 10))
-    calls = {
-        "`validate`": lambda X, y: medppl.validate(medppl.update(medppl.prior(10), X, y)),
-        "`adapt`": lambda X, y: medppl.adapt(clf, X + 0.5),
-    }
-    header("50 calls on 20 to 1,000 rows", "Compilations", "Memory after 10 calls", "After 50")
-    for name, call in calls.items():
-        compiled.clear()
-        memory = []
-        for n in np.random.default_rng(0).integers(20, 1000, 50):
-            call(*overlapping(n, 10, seed=n))
-            gc.collect()
-            pages = int(Path("/proc/self/statm").read_text().split()[1])
-            memory.append(f"{pages * resource.getpagesize() / 1e6:.0f} MB")
-        row(name, sum(compiled), memory[9], memory[-1])
-
-
 if __name__ == "__main__":
-    more_calls()
     more_rows()
     longer_streams()

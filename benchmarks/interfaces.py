@@ -1,4 +1,7 @@
-"""Everything that users call, beside the peer that they would pick. Ratios under 1 are losses."""
+"""Everything that users call, beside the peer that they would pick. Ratios under 1 are losses.
+
+Name sections to run only those. `smoothing` runs on medppl 0.1.0 too.
+"""
 
 import io
 import pickle
@@ -10,23 +13,28 @@ from pathlib import Path
 
 import matplotlib.pyplot as plt
 import numpy as np
+import pandas as pd
 from common import duration, header, hidden, ratio, row, timed, typical
 from scipy import sparse
 from scipy.sparse import csgraph
-from sklearn.base import clone
 from sklearn.calibration import CalibratedClassifierCV
+from sklearn.compose import make_column_transformer
 from sklearn.datasets import make_classification
 from sklearn.gaussian_process import GaussianProcessClassifier
 from sklearn.gaussian_process.kernels import RBF
-from sklearn.linear_model import SGDClassifier
+from sklearn.impute import SimpleImputer
+from sklearn.linear_model import LogisticRegression, SGDClassifier
 from sklearn.neighbors import kneighbors_graph
-from sklearn.preprocessing import normalize, scale
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder, StandardScaler, normalize, scale
 from sklearn.semi_supervised import LabelSpreading
-from sklearn.svm import SVC, LinearSVC
+from sklearn.svm import LinearSVC
+from tables import TunedSVC, loss
 
 import medppl
 
 CLASSIFIERS = medppl.MEDClassifier, medppl.BayesianSVC
+COLUMNS = "Work (test log loss)", "`MEDClassifier`", "`BayesianSVC`", "Peer"
 
 
 def dense(n, p, classes=2):
@@ -54,8 +62,28 @@ def text(n, words=50_000):
     return X[:n], y[:n], X[n:], y[n:]
 
 
-def calibrated(model):
-    return CalibratedClassifierCV(model, ensemble=False)
+def frame(n):
+    """Ten columns of numbers with gaps, a column of two levels and one of forty."""
+    rng, (X, y, X_test, y_test) = np.random.default_rng(n), dense(n, 20)
+    X = np.vstack([X, X_test])
+    table = pd.DataFrame(X[:, :10]).add_prefix("x").mask(rng.random((len(X), 10)) < 0.03)
+    table["sex"] = np.where(X[:, 10] > 0, "F", "M")
+    table["site"] = [f"site {k}" for k in pd.qcut(X[:, 11], 40, labels=False)]
+    return table[:n], y, table[n:], y_test
+
+
+def linear_svc():
+    return CalibratedClassifierCV(LinearSVC(), ensemble=False)
+
+
+def gaussian_process():
+    return GaussianProcessClassifier(10 * RBF(3.0))
+
+
+def encoded_logistic():
+    numbers = make_pipeline(SimpleImputer(add_indicator=True), StandardScaler())
+    columns = make_column_transformer((OneHotEncoder(), ["sex", "site"]), remainder=numbers)
+    return make_pipeline(columns, LogisticRegression())
 
 
 def compare(work, ours, peer="", theirs=None, quality=lambda result: ""):
@@ -69,20 +97,20 @@ def compare(work, ours, peer="", theirs=None, quality=lambda result: ""):
     return dict(zip((*CLASSIFIERS, "peer"), [r for _, r in (*runs, other or (0, 0))], strict=True))
 
 
-def fits(work, kernel, data, peer, model, share=1.0):
+def fits(work, kernel, data, peer, make, share=1.0):
     X, y, X_test, y_test = data
     shown = hidden(y, share)
     return compare(
         f"`fit`, {kernel}, {work}",
         lambda C: C(kernel).fit(X, shown),
         peer,
-        lambda: clone(model).fit(X, np.nan_to_num(shown, nan=-1)),
-        lambda clf: f" ({clf.score(X_test, y_test):.3f})",
+        lambda: make().fit(X, np.nan_to_num(shown, nan=-1).astype(int)),
+        lambda clf: f" ({loss(clf, X_test, y_test):.3f})",
     )
 
 
-def predictions(name, models, X, peer):
-    for rows in (X[:1], np.resize(X, (1_000_000, X.shape[1]))):
+def predictions(name, models, tables, peer):
+    for rows in tables:
         compare(
             f"`predict_proba`, {name}, {len(rows):,} × {rows.shape[1]}",
             lambda C, rows=rows: models[C].predict_proba(rows),
@@ -91,7 +119,7 @@ def predictions(name, models, X, peer):
         )
 
 
-def streams(size, count):
+def stream(size, count):
     X, y, X_test, y_test = dense(size * count, 20)
 
     def run(clf):
@@ -104,118 +132,93 @@ def streams(size, count):
         lambda C: run(C()),
         "`SGDClassifier`",
         lambda: run(SGDClassifier("log_loss", random_state=0)),
-        lambda clf: f" ({clf.score(X_test, y_test):.3f})",
+        lambda clf: f" ({loss(clf, X_test, y_test):.3f})",
     )
 
 
-def estimators():
-    linear, svc = (
-        ("calibrated `LinearSVC`", calibrated(LinearSVC())),
-        ("calibrated `SVC`", calibrated(SVC(C=10))),
-    )
-    small = dense(1000, 20)
-    lines = fits("1,000 × 20", "linear", small, *linear)
-    fits("100,000 × 50", "linear", dense(100_000, 50), *linear)
-    fits("5,000 × 50, 26 classes", "linear", dense(5000, 50, 26), *linear)
-    fits("sparse 1,000 × 50,000", "linear", text(1000), *linear)
-    fits("sparse 10,000 × 50,000", "linear", text(10_000), *linear)
-    fits("200 × 20", "rbf", dense(200, 20), *svc)
-    curves = fits("1,000 × 20", "rbf", small, *svc)
-    fits("20,000 × 50", "rbf", dense(20_000, 50), *svc)
-    fits("1,000 × 50, 26 classes", "rbf", dense(1000, 50, 26), *svc)
-    gp = fits(
-        "1,000 × 20",
-        "rbf",
-        small,
-        "`GaussianProcessClassifier`",
-        GaussianProcessClassifier(10 * RBF(3.0), optimizer=None),
-    )["peer"]
-    for n in (500, 5000):
-        fits(
-            f"{n:,} × 20, a tenth labelled",
-            "rbf",
-            dense(n, 20),
-            "`LabelSpreading`",
-            LabelSpreading("knn"),
-            0.1,
-        )
-    for size, count in [(1, 500), (100, 100), (10_000, 10)]:
-        streams(size, count)
-    predictions("linear", lines, small[2], linear[0])
-    predictions("RBF", curves, small[2], svc[0])
-    for rows in (small[2][:1], np.resize(small[2], (20_000, 20))):
-        compare(
-            f"`latent_mean_and_variance`, RBF, {len(rows):,} × 20",
-            lambda C, rows=rows: curves[C].latent_mean_and_variance(rows),
-            "`GaussianProcessClassifier`",
-            lambda rows=rows: gp.latent_mean_and_variance(rows),
-        )
+def saving(name, models, peer):
     with tempfile.TemporaryDirectory() as folder:
-        paths = {C: Path(folder, C.__name__) for C in (*CLASSIFIERS, GaussianProcessClassifier)}
-        theirs, peer = paths[type(gp)], "a pickled Gaussian process"
+        paths, theirs = {C: Path(folder, C.__name__) for C in CLASSIFIERS}, Path(folder, "peer")
         compare(
-            "`save`, RBF",
-            lambda C: curves[C].save(paths[C]),
-            peer,
-            lambda: theirs.write_bytes(pickle.dumps(gp)),
+            f"`save`, {name}",
+            lambda C: models[C].save(paths[C]),
+            f"{peer}, pickled",
+            lambda: theirs.write_bytes(pickle.dumps(models["peer"])),
         )
         compare(
-            "`load`, RBF",
+            f"`load`, {name}",
             lambda C: medppl.load(paths[C]),
-            peer,
+            f"{peer}, pickled",
             lambda: pickle.loads(theirs.read_bytes()),
         )
-    return lines, curves, small
 
 
-def without_peers(lines, curves, small):
-    header("No peer: first call / repeat", "`MEDClassifier`", "`BayesianSVC`")
+def linear():
+    header(*COLUMNS)
+    peer, small = ("calibrated `LinearSVC`", linear_svc), dense(1000, 20)
+    models = fits("1,000 × 20", "linear", small, *peer)
+    fits("100,000 × 50", "linear", dense(100_000, 50), *peer)
+    fits("5,000 × 50, 26 classes", "linear", dense(5000, 50, 26), *peer)
+    for n in (1000, 10_000):
+        fits(f"sparse {n:,} × 50,000", "linear", text(n), *peer)
+    for size, count in [(1, 2000), (100, 100), (10_000, 10)]:
+        stream(size, count)
+    predictions("linear", models, (small[2][:1], np.resize(small[2], (10**6, 20))), peer[0])
 
-    def twice(work, call):
-        row(
-            work,
-            *(
-                " / ".join(duration(timed(lambda C=C: call(C))[0]) for _ in "12")
-                for C in CLASSIFIERS
-            ),
+
+def kernels():
+    header(*COLUMNS)
+    tuned = "a tuned, calibrated `SVC`", TunedSVC
+    process = "`GaussianProcessClassifier`", gaussian_process
+    fits("500 × 20", "rbf", dense(500, 20), *tuned)
+    models = fits("1,500 × 20", "rbf", medium := dense(1500, 20), *tuned)
+    fits("5,000 × 20", "rbf", dense(5000, 20), *tuned)
+    fits("1,000 × 50, 26 classes", "rbf", dense(1000, 50, 26), *tuned)
+    tables = medium[2][:1], np.resize(medium[2], (20_000, 20))
+    predictions("RBF", models, tables, tuned[0])
+    fits("500 × 20", "rbf", dense(500, 20), *process)
+    models = fits("1,500 × 20", "rbf", medium, *process)  # at 5,000 rows the peer takes too long
+    for rows in tables:
+        compare(
+            f"`latent_mean_and_variance`, RBF, {len(rows):,} × 20",
+            lambda C, rows=rows: models[C].latent_mean_and_variance(rows),
+            process[0],
+            lambda rows=rows: models["peer"].latent_mean_and_variance(rows),
         )
+    saving("RBF", models, process[0])
 
-    X, y, X_new, y_new = small
-    letters = dense(2000, 50, 26)
-    many = {C: C().fit(*letters[:2]) for C in CLASSIFIERS}
-    latest = {C: C("rbf").fit(X[:900], y[:900]).partial_fit(X[900:], y[900:]) for C in CLASSIFIERS}
-    for name, models in [("linear, 1,000 × 20", lines), ("RBF, a batch of 100", latest)]:
-        twice(f"`sample`, {name}", lambda C, m=models: medppl.sample(m[C], progress=False))
-        twice(f"`validate`, {name}", lambda C, m=models: medppl.validate(m[C], progress=False))
-    for method in ("posterior", "descent", "boost"):
-        for name, models, rows in [
-            ("linear", lines, X_new),
-            ("RBF", curves, X_new),
-            ("26 classes", many, letters[2]),
-        ]:
-            twice(
-                f"`adapt`, {method}, {name}, 2,000 rows",
-                lambda C, m=models, r=rows + 0.3, how=method: medppl.adapt(
-                    m[C], r, how, progress=False
-                ),
-            )
-    reports = {C: medppl.validate(lines[C], progress=False) for C in CLASSIFIERS}
-    adapted = {C: medppl.adapt(lines[C], X_new) for C in CLASSIFIERS}
-    for name, models, arguments in [
-        ("boundary", curves, (X, y)),
-        ("densities", reports, ()),
-        ("errors", reports, ()),
-        ("accuracy", lines, ()),
-        ("weights", lines, ()),
-        ("calibration", lines, (X_new, y_new)),
-        ("score_densities", adapted, ()),
-    ]:
 
-        def render(C, name=name, models=models, arguments=arguments):
-            getattr(medppl.plots, name)(models[C], *arguments).figure.savefig(io.BytesIO())
-            plt.close("all")
+def smoothing():
+    header(*COLUMNS)
+    for n in (500, 5000):
+        peer = "`LabelSpreading`", lambda: LabelSpreading("knn")
+        fits(f"{n:,} × 20, a tenth labelled", "rbf", dense(n, 20), *peer, share=0.1)
 
-        twice(f"`plots.{name}`, rendered", render)
+
+def analysis():
+    header(*COLUMNS)
+    X, y, X_test, y_test = data = frame(10_000)
+    peer = "an encoding pipeline and `LogisticRegression`", encoded_logistic
+    models = fits("a raw frame of 10,000 × 12", "linear", data, *peer)
+    predictions("a raw frame", models, (X_test[:1], X), "the same")
+    saving("a raw frame", models, "the same")
+
+    def rendered(name, *arguments):
+        getattr(medppl.plots, name)(clf, *arguments).figure.savefig(io.BytesIO())
+        plt.close("all")
+
+    clf, fewer = models[medppl.BayesianSVC], medppl.BayesianSVC().fit(X.iloc[:, 1:], y)
+    calls = {
+        "`summary`": clf.summary,
+        "`predict_interval`, 10,000 rows": lambda: clf.predict_interval(X),
+        "`compare`, two models": lambda: medppl.compare({"all": clf, "fewer": fewer}),
+    }
+    plots = {"effects": (), "risk": (X, "x0"), "boundary": (X, y), "calibration": (X_test, y_test)}
+    for name, arguments in (plots | {"accuracy": (), "weights": ()}).items():
+        calls[f"`plots.{name}`, rendered"] = lambda n=name, a=arguments: rendered(n, *a)
+    header("`BayesianSVC` on that frame", "First call", "Repeat")
+    for work, call in calls.items():
+        row(work, *(duration(timed(call)[0]) for _ in range(2)))
 
 
 def functions():
@@ -253,6 +256,6 @@ def functions():
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")  # the peers' notices
-    functions()
-    header("Work (test accuracy)", "`MEDClassifier`", "`BayesianSVC`", "Peer")
-    without_peers(*estimators())
+    for section in (functions, linear, kernels, smoothing, analysis):
+        if section.__name__ in sys.argv[1:] or not sys.argv[1:]:
+            section()
