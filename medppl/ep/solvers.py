@@ -15,7 +15,8 @@ from medppl.algebra.linalg import row_blocks, weighted_gram
 from medppl.algebra.spaces import AmongColumns, AmongRows, Factor, narrowed
 from medppl.ep.margins import Cavity, Margin
 
-NEGLIGIBLE = 0.08  # the share of a class's precision that its weakest sites may take with them
+# The share of a class's precision that its weakest sites may take with them, for each rival class.
+NEGLIGIBLE, MOST_NEGLECTED = 0.003, 0.08
 
 
 class Solution(NamedTuple):
@@ -152,7 +153,8 @@ def separately(
 def _without_weakest(tau: np.ndarray) -> np.ndarray:
     """Most rows say next to nothing of most classes, and at exactly zero they cost nothing."""
     ordered = np.sort(tau, axis=0)
-    dropped = np.cumsum(ordered, axis=0) < NEGLIGIBLE * tau.sum(axis=0)
+    share = min(NEGLIGIBLE * (tau.shape[1] - 1), MOST_NEGLECTED)
+    dropped = np.cumsum(ordered, axis=0) < share * tau.sum(axis=0)
     return np.where(tau > np.max(ordered * dropped, axis=0), tau, 0.0)
 
 

@@ -164,6 +164,8 @@ def choose_prior(
     judged = sample.judged(int(np.clip(len(sample) // 5, JUDGED_ROWS, 2 * JUDGED_ROWS)))
     if not is_linear:
         typical = stack([labelled[:JUDGED_ROWS], unlabelled[:JUDGED_ROWS]])
+        if typical.shape[0] == 0:  # every row so far has a class weight of zero
+            typical = np.zeros((1, len(encoding)))
         choice = _curved(encoding, judged, typical, given, options)
 
     found, joined = None, labelled[:0]
