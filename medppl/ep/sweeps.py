@@ -46,7 +46,6 @@ class Info(NamedTuple):
     log_evidence: float
     pull: np.ndarray
     solution: Solution
-    sweeps: int
 
 
 def propagate(
@@ -95,7 +94,7 @@ def propagate(
                 - solution.log_det / 2
             )
             newest = Sites(matched.curvature, slope + change, mean)
-            return Info(newest, cavity, matched.log_z, float(log_evidence), pull, solution, sweep)
+            return Info(newest, cavity, matched.log_z, float(log_evidence), pull, solution)
         curvature = (1 - damping) * sites.curvature + damping * matched.curvature
         sites = Sites(curvature, slope + damping * change, mean)
     raise ConvergenceError(

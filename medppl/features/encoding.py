@@ -92,7 +92,7 @@ class Encoding:
         return len(self.source)
 
     def __call__(self, X: Rows) -> Rows:
-        if self.is_sparse and self._is_plain:
+        if self.is_sparse and self.is_plain:
             return sparse.csr_array(X)
         if not self.is_sparse:
             return self._encoded(dense(X))
@@ -110,7 +110,7 @@ class Encoding:
 
     def unseen(self, X: Rows) -> np.ndarray | None:
         """Which cells hold a new level or a column's first gap; None if no cell can."""
-        if sparse.issparse(X) or (self._is_plain and not np.isnan(X.sum())):
+        if sparse.issparse(X) or (self.is_plain and not np.isnan(X.sum())):
             return None
         found = np.isnan(X)
         found[:, self.source[self.level == MISSING]] = False
@@ -150,7 +150,7 @@ class Encoding:
 
     def renewed(self, new: "Encoding") -> "Encoding | None":
         """These coordinates with what `new` knows of strays; None if they no longer suit."""
-        if new.is_sparse and new._is_plain:
+        if new.is_sparse and new.is_plain:
             return self
         same = np.array_equal([self.source, self.level], [new.source, new.level])
         if not same or self.baseline != new.baseline:
@@ -168,7 +168,8 @@ class Encoding:
         return np.concatenate([effects, weights[..., -1:] - effects @ self.centre[:, None]], -1)
 
     @cached_property
-    def _is_plain(self) -> bool:
+    def is_plain(self) -> bool:
+        """Whether each column is one coordinate, taken at face value."""
         return bool(np.all(self.level == VALUE)) and not self.strays
 
     def _encoded(self, X: np.ndarray) -> np.ndarray:
@@ -180,7 +181,7 @@ class Encoding:
 
     def _cells(self, X: np.ndarray, which: np.ndarray | None = None) -> np.ndarray:
         """x for each coordinate or for `which`, with NaN where it has to be filled."""
-        if self._is_plain:
+        if self.is_plain:
             return X
         source, level, block = (
             each if which is None else each[which] for each in (self.source, self.level, self.block)

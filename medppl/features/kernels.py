@@ -38,14 +38,6 @@ def row_norms(X: Rows) -> np.ndarray:
     return X.multiply(X).sum(axis=1) if sparse.issparse(X) else squared_norms(X)
 
 
-def squared_distances(A: Rows, B: Rows) -> np.ndarray:
-    """|a − b|² between the rows of A and of B."""
-    distances = dot(-2 * A, B)
-    distances += row_norms(A)[:, None]
-    distances += row_norms(B)
-    return np.maximum(distances, 0, out=distances)
-
-
 def stretched(X: Rows, scales: np.ndarray | float) -> Rows:
     """Each column times its scale."""
     if sparse.issparse(X) and np.ndim(scales):

@@ -47,6 +47,10 @@ class FeatureMap:
 
     def times(self, X: Rows, weights: np.ndarray) -> np.ndarray:
         """φ(X) Wᵀ, without forming φ."""
+        if not self.basis and self.encoding.is_plain:  # the usual case needs no copy of X
+            raw = self.encoding.in_user_units(weights)
+            if not np.isnan((scores := X @ raw[:, :-1].T + raw[:, -1]).sum()):
+                return scores
         slopes, count = weights[:, :-1].T, len(self.explicit)
         if self.basis:
             on_landmarks = self.basis.whitener @ slopes[count:]

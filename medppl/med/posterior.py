@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 from medppl import checks
-from medppl.algebra.design import Design, with_ones
+from medppl.algebra.design import Design
 from medppl.algebra.gaussian import Gaussian
 from medppl.algebra.linalg import frozen, inverse_root, squared_norms
+from medppl.algebra.spaces import space_of
 from medppl.features.graph import knn_laplacian
 from medppl.med import optimality
 from medppl.med.batch import Batch, checked_laplacian
@@ -127,15 +128,14 @@ class MEDPosterior:
         active = most > 0
         root = np.pad(self.gaussian.root, (0, 1))
         root[-1, -1] = min(self.intercept_sd, 100.0)
-        design = Design(with_ones(self.batch.X_labelled[active]), root)
-        tau = (most - least)[active] / (2 * reach)
-        as_good_as_hard = 1e7 / (1 + squared_norms(design.X[:20] @ root).max(initial=0))
-        tau = np.minimum(tau, as_good_as_hard)
-        _, variance = design.cavities(tau, np.zeros(len(tau)))
+        X = np.column_stack([self.batch.X_labelled[active], np.ones(np.count_nonzero(active))])
+        as_good_as_hard = 1e7 / (1 + squared_norms(X[:20] @ root).max(initial=0))
+        tau = np.minimum((most - least)[active] / (2 * reach), as_good_as_hard)
+        variance = space_of(X, root).given(tau).variance
         count = np.broadcast_to(copies, active.shape)[active]
-        together = count / np.maximum(1 - (count - 1) * tau * variance, 1e-9)
-        scores[active] -= (self.y * self.alpha)[active] * variance * together
-        return scores, float(np.sum(tau * variance / (1 + tau * variance)))
+        pull = count * (self.y * self.alpha)[active]
+        scores[active] -= pull * variance / np.maximum(1 - count * tau * variance, 1e-12)
+        return scores, float(tau @ variance)
 
     def residuals(self) -> dict[str, float]:
         """How far each optimality condition is from holding; see `medppl.med.optimality`."""

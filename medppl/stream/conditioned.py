@@ -11,7 +11,6 @@ from typing import NamedTuple, Self
 import numpy as np
 from scipy import sparse
 
-from medppl import checks
 from medppl.ep.beliefs import Belief, Joint
 from medppl.ep.response import with_response
 from medppl.ep.sweeps import Info, Labels, Sites
@@ -25,7 +24,7 @@ from medppl.stream.likelihood import Likelihood, margin_of, weights_and_tilt
 from medppl.stream.memory import Arrivals, Kept
 from medppl.stream.staleness import Anchor
 from medppl.stream.state import State
-from medppl.stream.thinning import within_budget
+from medppl.stream.thinning import still_kept
 
 
 class Problem(NamedTuple):
@@ -206,65 +205,51 @@ class Conditioned(State):
         cls, context: Context, old: "Conditioned | None"
     ) -> tuple[Self, Likelihood, Info | None]:
         """Choose the settings and condition on all kept rows. The rest is the leader's."""
-        memory, margin = context.memory, margin_of(context)
-        best = leader(old.learners) if old else None
-        retained = best.retention(memory.kept, memory) if best else 1.0
-        pinned = old if old and old._is_pinned else None
-        encoding = context.encoding(
-            np.ones(len(memory.kept.codes)) if pinned else memory.kept.weights * retained
-        )
-        encoding = pinned.features.encoding.awakened(encoding) if pinned else encoding
-        likelihood = Likelihood.of(context, encoding, best)
-        sample, sites = likelihood.sample, None
-        if pinned:
-            features, prior = replace(pinned.features, encoding=encoding), pinned.prior
+        best, margin = leader(old.learners) if old else None, margin_of(context)
+        if old and old._is_pinned:
+            suited = context.encoding(np.ones(len(context.memory.kept.codes)))
+            features = replace(old.features, encoding=old.features.encoding.awakened(suited))
+            likelihood, sites = Likelihood.of(context, features.encoding, best), None
+            prior, inherited = old.prior, old.inherited
         else:
-            guess = old._guess(likelihood) if old and old.context.memory is memory else None
-            features, prior, sites = context.chosen(encoding, sample, guess)
-            prior = prior.smoothed(features)
-        if not features.is_sparse:
-            remedy = "Lower max_rank or memory_mb, or pass the rows to partial_fit in batches."
-            checks.fits("The rows' features", (len(sample), features.rank), remedy)
-        inherited = pinned.inherited if pinned else None
+            kept = context.memory.kept
+            encoding = context.encoding(
+                kept.weights * (best.retention(kept, context.memory) if best else 1)
+            )
+            likelihood = Likelihood.of(context, encoding, best)
+            guess = old._guess(likelihood) if old and old.context is context else None
+            features, prior, sites = context.chosen(encoding, likelihood.sample, guess)
+            prior, inherited = prior.smoothed(features), None
         start = inherited or prior.belief(features, likelihood.labels)
+        belief, info = likelihood.applied(start, features, sites if margin.C == 1 else None)
 
-        def given(found: Likelihood, sites: Sites | None = None) -> tuple[Belief, Info | None]:
-            if len(found.rows) == 0:
-                return start, None
-            return start.condition(features.of_encoded(found.sample.columns), found.labels, sites)
+        def refitted(learner: Learner) -> Learner:
+            if learner is best:
+                return replace(learner, belief=belief)
+            own = Likelihood.of(context, features.encoding, learner)
+            return replace(learner, belief=own.applied(start, features)[0])
 
-        belief, info = given(likelihood, sites if margin.C == 1 else None)
-        learners = learners_for(context.options.forgetting, belief)
-        if old:
-            beliefs = (
-                belief if e is best else given(Likelihood.of(context, encoding, e))[0]
-                for e in old.learners
-            )
-            learners = tuple(
-                replace(e, belief=b) for e, b in zip(old.learners, beliefs, strict=True)
-            )
-        calibration = pinned.calibration if pinned else None
-        if not margin.is_likelihood and not pinned:
-            held_out = info.cavity.mean if info else np.zeros((0, context.n_scores))
-            calibration = Calibration.blank(context.n_scores).extended(
-                held_out, sample.codes, sample.weights
-            )
-        retained = np.max([each.retention(memory.kept, memory) for each in learners], axis=0)
-        if info:
-            optimism = likelihood.by_kept_row(
-                info.sites.anchor - info.cavity.mean, memory.kept.optimism
-            )
-            memory = memory.keeping(memory.kept._replace(optimism=optimism))
-            context = context._replace(memory=memory)
-        kept = within_budget(context, features, retained, likelihood, info)
+        learners = (
+            tuple(map(refitted, old.learners))
+            if old
+            else learners_for(context.options.forgetting, belief)
+        )
+        calibration = old.calibration if old and inherited else None
+        if not margin.is_likelihood and not inherited:
+            calibration = Calibration.blank(context.n_scores)
+            if info:
+                calibration = calibration.extended(
+                    info.cavity.mean, likelihood.sample.codes, likelihood.sample.weights
+                )
+        kept = still_kept(context, features, learners, likelihood, info)
         state = cls(
-            context=context._replace(memory=memory.keeping(kept)),
+            context=context._replace(memory=context.memory.keeping(kept)),
             features=features,
             calibration=calibration,
             amplitude=prior.amplitude,
             prior=prior,
             learners=learners,
-            anchor=Anchor.at(context, features, prior, sample, learners[0].belief),
+            anchor=Anchor.at(context, features, prior, likelihood.sample, learners[0].belief),
             inherited=inherited,
         )
         return state, likelihood, info

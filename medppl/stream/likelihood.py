@@ -4,10 +4,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from medppl import checks
+from medppl.ep.beliefs import Belief
 from medppl.ep.margins import Hinge, Logistic, Margin
 from medppl.ep.softmax import Softmax
-from medppl.ep.sweeps import Labels
+from medppl.ep.sweeps import Info, Labels, Sites
 from medppl.features.encoding import Encoding
+from medppl.features.map import FeatureMap
 from medppl.settings.sample import Sample
 from medppl.stream.context import Context
 from medppl.stream.forgetting import Learner
@@ -37,6 +40,17 @@ class Likelihood(NamedTuple):
             np.add.at(totals, place, tilt[rows])
         labels = Labels(margin_of(context), sample.codes, sample.weights, context.n_scores, totals)
         return cls(sample, place, rows, labels)
+
+    def applied(
+        self, prior: Belief, features: FeatureMap, start: Sites | None = None
+    ) -> tuple[Belief, Info | None]:
+        """The prior times this factor, and what EP found if there is any label."""
+        if len(self.rows) == 0:
+            return prior, None
+        if not features.is_sparse:
+            remedy = "Lower max_rank or memory_mb, or pass the rows to partial_fit in batches."
+            checks.fits("The rows' features", (len(self.sample), features.rank), remedy)
+        return prior.condition(features.of_encoded(self.sample.columns), self.labels, start)
 
     def by_kept_row(self, values: np.ndarray, others: np.ndarray) -> np.ndarray:
         """A copy of `others`, which has a row for each kept row, with the sample's `values` in."""

@@ -27,7 +27,7 @@ from medppl.settings.smoothing import GRAPH_ROWS, Smoothing
 from medppl.stream.calibration import Calibration
 from medppl.stream.context import GROWTH, Context
 from medppl.stream.landmarks import make_room
-from medppl.stream.memory import Arrivals, Kept
+from medppl.stream.memory import Arrivals, Kept, Memory
 from medppl.stream.state import State
 from medppl.tables.labels import signs
 
@@ -76,7 +76,7 @@ class Sequential(State):
 
     @classmethod
     def _first(cls, context: Context) -> tuple[Self, np.ndarray]:
-        return cls._afresh(context, context.encoding(context.memory.kept.weights))
+        return cls._afresh(context, context.encoding(_standing_for(context.memory)))
 
     @classmethod
     def _afresh(cls, context: Context, encoding: Encoding) -> tuple[Self, np.ndarray]:
@@ -104,7 +104,7 @@ class Sequential(State):
             ),
             features=features,
             calibration=Calibration.blank(context.n_scores).extended(
-                held_out, kept.codes, kept.weights
+                held_out, kept.codes, _standing_for(memory)
             ),
             posteriors=posteriors,
             amplitude=prior.amplitude,
@@ -126,7 +126,7 @@ class Sequential(State):
                 )
         is_due = memory.n_rows >= GROWTH * self.reviewed
         if is_due or encoding.is_surprised(batch.rows):
-            suited = context.encoding(memory.kept.weights)
+            suited = context.encoding(_standing_for(memory))
             if not (renewed := encoding.renewed(suited)):
                 return self._afresh(context, suited)[0]
             encoding = renewed
@@ -160,18 +160,21 @@ class Sequential(State):
             graph_name=graph and graph.name,
             reviewed=memory.n_rows if is_due else self.reviewed,
         )
-        # MED can change its scale at will, so old forecasts are rescaled. A forecast is held out
-        # even from rows of the same subject, but says little if this batch holds most labels.
-        some = earlier.rows[:: 1 + len(earlier.codes) // 64]
-        old, new = (np.linalg.norm(each.mean_scores(some)) for each in (self, state))
-        growth = float(new / old) if old and new else 1.0
-        if 2 * len(labelled.codes) <= memory.n_labels:
-            held_out = growth * replace(
-                self, features=replace(self.features, encoding=encoding)
-            ).mean_scores(labelled.rows)
-        calibration = self.calibration.rescaled(growth)
-        return replace(
-            state, calibration=calibration.extended(held_out, labelled.codes, labelled.weights)
+        calibration = self._calibration_for(state, labelled, held_out)
+        return replace(state, calibration=calibration)
+
+    def _calibration_for(self, new: Self, labelled: Kept, held_out: np.ndarray) -> Calibration:
+        """The calibration after a batch, given the leave-one-out scores of its labelled rows."""
+        # MED can change its scale at will, so old forecasts are rescaled.
+        some = self.context.memory.kept.rows[:: 1 + len(self.context.memory.kept.codes) // 64]
+        before, after = (np.linalg.norm(each.mean_scores(some)) for each in (self, new))
+        growth = float(after / before) if before and after else 1.0
+        # A forecast is held out even from rows of the same subject, but says little of the new
+        # model if this batch holds most of its labels.
+        if len(labelled.codes) <= self.context.memory.n_labels:
+            held_out = growth * self.mean_scores(labelled.rows)
+        return self.calibration.rescaled(growth).extended(
+            held_out, labelled.codes, labelled.weights
         )
 
 
@@ -207,6 +210,12 @@ def _copies(sample: Sample) -> np.ndarray:
     """
     alone = np.bincount(sample.group)[sample.group] == 1
     return np.where(alone & (sample.weights < sample.weights.sum() / 20), sample.weights, 1.0)
+
+
+def _standing_for(memory: Memory) -> np.ndarray:
+    """Weights of mean 1 that give the kept rows the stream's class balance."""
+    codes, counts = memory.kept.codes, memory.counts
+    return (counts[codes] / np.bincount(codes)[codes]) * len(codes) / max(counts.sum(), 1)
 
 
 def _latest(kept: Kept, is_settled: bool, warmup_rows: int) -> Kept:

@@ -5,6 +5,8 @@ makes the sample's slope at the posterior equal that of all rows, so the posteri
 was. If later batches move it, the weighted rows follow, as a frozen Gaussian could not.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 from scipy import sparse
 from scipy.sparse.linalg import lsmr
@@ -13,19 +15,24 @@ from medppl.ep.sweeps import Info
 from medppl.features.map import FeatureMap
 from medppl.settings.sample import fair_shares
 from medppl.stream.context import Context
+from medppl.stream.forgetting import Learner
 from medppl.stream.likelihood import Likelihood
 from medppl.stream.memory import Kept
 
 
-def within_budget(
+def still_kept(
     context: Context,
     features: FeatureMap,
-    retained: np.ndarray,
+    learners: Sequence[Learner],
     likelihood: Likelihood,
     info: Info | None,
 ) -> Kept:
-    """The kept rows less those no longer `retained`; thinned to half the budget if they pass it."""
+    """The rows that any learner holds, after a fresh fit; thinned to half the budget past it."""
     kept, options = context.memory.kept, context.options
+    retained = np.max([each.retention(kept, context.memory) for each in learners], axis=0)
+    if info:
+        optimism = likelihood.by_kept_row(info.sites.anchor - info.cavity.mean, kept.optimism)
+        kept = kept._replace(optimism=optimism)
     if kept.n_bytes <= options.budget:
         alive = (retained > 0) | (kept.weights == 0)
         return kept if alive.all() else kept.taken(np.flatnonzero(alive))
