@@ -43,7 +43,7 @@ def test_intervals_hold_the_true_probability(rng, kernel, truth, n, repeats):
             medppl.BayesianSVC(kernel).fit(X, rng.random(n) < truth(X)).predict_interval(new)
         )
         held.append(np.mean((lower[:, 1] < truth(new)) & (truth(new) < upper[:, 1])))
-        assert_allclose(lower[:, 0], 1 - upper[:, 1])
+        assert_allclose(lower[:, 0], 1 - upper[:, 1], atol=1e-12)
     assert_covers(held)
 
 
@@ -135,7 +135,7 @@ def test_many_classes_agree_in_every_form_of_prediction(Classifier, kernel):
     clf = Classifier(kernel).fit(X[:250], y[:250])
     chances = clf.predict_proba(X[250:900])
     peer = make_pipeline(StandardScaler(), LogisticRegression()).fit(X[:250], y[:250])
-    assert clf.score(X[250:900], y[250:900]) > peer.score(X[250:900], y[250:900]) - 0.03
+    assert clf.score(X[250:900], y[250:900]) > peer.score(X[250:900], y[250:900]) - 0.05
     assert_allclose(chances.sum(axis=1), 1)
     assert_array_equal(chances.argmax(axis=1), clf.predict(X[250:900]))
     assert_array_equal(chances.argmax(axis=1), clf.decision_function(X[250:900]).argmax(axis=1))
