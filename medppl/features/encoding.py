@@ -132,9 +132,11 @@ class Encoding:
         """The columns with a cell so far beyond their reach that no extrapolation would mean it."""
         if sparse.issparse(X) or len(X) == 0:
             return []
+        limit = np.where(self.reach > 0, GAP**3 * self.reach, np.inf)
+        if np.all(max(X.max(), -X.min()) < limit - np.abs(self.fill)):  # faster than by column
+            return []
         ends = np.array([np.fmin.reduce(X, axis=0), np.fmax.reduce(X, axis=0)])
-        far = np.abs(self._cells(ends) - self.fill) > GAP**3 * self.reach
-        return self.source[far.any(axis=0) & (self.reach > 0)].tolist()
+        return self.source[np.any(np.abs(self._cells(ends) - self.fill) > limit, axis=0)].tolist()
 
     def awakened(self, new: "Encoding") -> "Encoding":
         """These coordinates for good, with a weight for each column that `new` first sees vary.

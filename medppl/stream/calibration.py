@@ -7,6 +7,7 @@ from scipy.optimize import minimize
 
 from medppl.ep.margins import Cavity
 
+STOP = {"ftol": 1e-3, "maxfun": 150}  # for TNC, which unlike L-BFGS-B wakes no second BLAS
 WINDOW, FIRST_WINDOW = 1_000, 5_000
 RENEWED = 0.1  # the share of new scores at which the map is fitted again
 WILD = 3.0  # a score is drawn in to this many times the distance that nine in ten are within
@@ -115,7 +116,7 @@ def _fitted(
 
     x, sd, bends = np.zeros(1 + size + whitener.size), 0.3, np.zeros(size)
     for _ in range(5 if size > 1 else 1):
-        x = minimize(objective, x, (sd,), "L-BFGS-B", True, options={"ftol": 1e-6}).x
+        x = minimize(objective, x, (sd,), "TNC", True, options=STOP).x
         learned = size * np.sum(bends * sd**2 / (1 + bends * sd**2))
         sd, before = np.sqrt((np.sum(x[1 + size :] ** 2) + 1e-4) / (learned + 1e-2)), sd
         if 0.8 < sd / before < 1.25:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 import numpy as np
-from scipy.special import softmax
+from scipy.special import expit, softmax
 
 from medppl.ep.beliefs import Belief
 from medppl.ep.margins import Cavity, Logistic
@@ -13,7 +13,7 @@ from medppl.ep.softmax import Softmax
 from medppl.features.kernels import Rows
 from medppl.features.map import FeatureMap
 from medppl.stream import history
-from medppl.stream.calibration import Calibration, logits
+from medppl.stream.calibration import Calibration
 from medppl.stream.context import Context
 from medppl.stream.history import Record
 from medppl.stream.memory import Arrivals, Kept
@@ -147,9 +147,16 @@ class State(ABC):
 
     def chances(self, scores: np.ndarray) -> np.ndarray:
         """The class probabilities of given scores, along the last axis."""
-        found = softmax(logits(self.log_odds(Cavity(scores, 0 * scores)).mean), axis=-1)
-        doubt = self.calibration.doubt if self.calibration else 0.0
-        return (1 - doubt) * found + doubt / found.shape[-1]
+        if self.calibration:
+            log_odds = self.calibration.slope * self.calibration.decisions(scores)
+        else:
+            log_odds = self.context.options.C * scores
+        size, doubt = len(self.classes), self.calibration.doubt if self.calibration else 0.0
+        if size > 2:
+            return (1 - doubt) * softmax(log_odds, axis=-1) + doubt / size
+        return np.concatenate(
+            [(1 - doubt) * expit(x) + doubt / 2 for x in (-log_odds, log_odds)], -1
+        )
 
     def probabilities(self, X: Rows) -> np.ndarray:
         """The posterior's mean probabilities; or without a likelihood, the calibration's."""
