@@ -16,11 +16,12 @@ from sklearn.svm import SVC
 import medppl
 
 KINDS = "binary", "rare", "multi"
+FOLDS = StratifiedKFold(5, shuffle=True, random_state=0)  # some files are sorted
 
 
 def tuned_logistic():
     grid = {"C": np.logspace(-4, 4, 10)}
-    return GridSearchCV(LogisticRegression(max_iter=300), grid, scoring="neg_log_loss")
+    return GridSearchCV(LogisticRegression(max_iter=300), grid, scoring="neg_log_loss", cv=FOLDS)
 
 
 class TunedSVC:
@@ -45,7 +46,7 @@ def small_tables(models):
                 scaler = StandardScaler().fit(X)
                 X, X_test = scaler.transform(X), scaler.transform(X_test)
             seconds, model = timed(lambda make=make, X=X, y=y: make().fit(X, y))
-            losses[key] = loss(model, X_test, y_test)
+            losses[key] = float(loss(model, X_test, y_test))
             times.append(seconds)
         means = [np.mean([v for k, v in losses.items() if k.startswith(kind)]) for kind in KINDS]
         row(name, *means, f"{np.mean([*losses.values()]):.4f}", duration(np.median(times)))
@@ -58,12 +59,11 @@ def raw_frames():
         remainder=OneHotEncoder(handle_unknown="ignore", sparse_output=False),
     )
     models = medppl.BayesianSVC(), make_pipeline(encoder, tuned_logistic())
-    folds = StratifiedKFold(5, shuffle=True, random_state=0)
     header("Log loss, raw frames", "`BayesianSVC`", "Encoded, imputed and tuned logistic")
     for name in ("flchain", "nwtco", "indo_rct", "contraception", "credit"):
         frame = pd.read_csv(DATA / f"{name}.csv")
         X, y = frame.iloc[:, :-1], frame.iloc[:, -1]
-        scores = (cross_val_score(m, X, y, cv=folds, scoring="neg_log_loss") for m in models)
+        scores = (cross_val_score(m, X, y, cv=FOLDS, scoring="neg_log_loss") for m in models)
         row(name, *(f"{-each.mean():.4f}" for each in scores))
 
 
