@@ -61,9 +61,9 @@ def drifting(kind, seed):
 
 
 def gas():
-    """The six gases in time order, in batches of 50, standardised by the first five batches."""
+    """The six gases in time order, in batches of 50: the first feature of each of 16 sensors."""
     data = np.load(DATA / "gas_drift.npz")
-    X, y = data["X"].astype(float), data["y"].astype(int) - 1
+    X, y = data["X"][:, ::8].astype(float), data["y"].astype(int) - 1
     X = (X - X[:250].mean(axis=0)) / X[:250].std(axis=0)
     return [(X[i : i + 50], y[i : i + 50]) for i in range(0, len(y), 50)]
 

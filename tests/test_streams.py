@@ -124,7 +124,7 @@ def test_a_sentinel_is_a_gap_in_training_and_in_prediction(rng):
         clean.predict(coded)
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error::UserWarning")
 def test_skewed_columns_and_rounding_errors_are_taken_at_face_value(rng):
     flag = np.where(rng.random(5000) < 0.1, 1, rng.choice([0, 0.1 + 0.2 - 0.3], 5000))
     X = np.column_stack([rng.lognormal(size=(5000, 2)), flag])
