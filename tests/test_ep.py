@@ -26,8 +26,8 @@ def test_sites_match_the_tilted_moments_by_quadrature(Margin, m, v, C):
     weights = softmax(log_density)
     mean, variance = weights @ u, weights @ (u - weights @ u) ** 2
     site = Margin(C).match(Cavity(np.array([[m]], float), np.array([[v]], float)), np.array([1]))
-    spread = 1 / (1 / v + site.curvature.item())
-    assert m + spread * site.slope.item() == pytest.approx(mean, abs=2e-3 * variance**0.5)
+    spread = 1 / (1 / v + site.sites.curvature.item())
+    assert m + spread * site.sites.slope.item() == pytest.approx(mean, abs=2e-3 * variance**0.5)
     assert spread == pytest.approx(variance, rel=5e-3)
     if Margin is Logistic:
         log_z = logsumexp(log_density) + np.log(5e-4 / np.sqrt(2 * np.pi * v))
@@ -49,7 +49,7 @@ def test_both_spaces_give_the_posterior_of_the_scores(rng):
     for space in (AmongRows(gram), AmongColumns(X, root)):
         factor = space.given(tau)
         assert_allclose(factor.variance, expected.diagonal())
-        assert_allclose(space.mean(factor, tau, pull), expected @ pull)
+        assert_allclose(space.smoother(tau, factor.root)(pull[:, None])[0, :, 0], expected @ pull)
         assert factor.log_det == pytest.approx(np.linalg.slogdet(np.eye(12) + gram * tau)[1])
 
 

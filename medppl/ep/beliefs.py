@@ -20,19 +20,12 @@ from medppl.algebra.linalg import (
     times_root,
     weighted_gram,
 )
-from medppl.algebra.spaces import AmongColumns, AmongRows, space_of
+from medppl.algebra.spaces import AmongColumns, AmongRows, Space, space_of
+from medppl.algebra.wide import WideRows, used_columns
 from medppl.ep.margins import Cavity
-from medppl.ep.solvers import AllClasses, ClassByClass, ScoreByScore, Solver, score_covariances
-from medppl.ep.sweeps import (
-    TOLERANCE,
-    Info,
-    Labels,
-    Sites,
-    first_cavities,
-    floored_sites,
-    propagate,
-)
-from medppl.ep.wide import Wide
+from medppl.ep.solvers import AllClasses, ByScore, Solver, Wide, score_covariances
+from medppl.ep.starts import from_guess, from_prior
+from medppl.ep.sweeps import TOLERANCE, Info, Labels, Start, propagate
 
 COARSE_ROWS = 1_200  # more rows than this start from the fit to a quarter of them
 JOINT_WEIGHTS = 1_000  # the most weights that get one full covariance, with more than two classes
@@ -63,10 +56,10 @@ class Belief(Protocol):
         self,
         X: np.ndarray,
         labels: Labels,
-        start: Sites | None = None,
+        start: Cavity | None = None,
         tolerance: float = TOLERANCE,
     ) -> tuple[Self, Info]:
-        """The belief given the labels of rows X, and what else EP found."""
+        """The belief given the labels of rows X, and what else EP found, from these cavities."""
 
     def widened(self, sds: np.ndarray) -> Self:
         """With independent N(0, sd²) coordinates added just before the last, the intercept."""
@@ -130,16 +123,17 @@ class Joint:
         self,
         X: np.ndarray,
         labels: Labels,
-        start: Sites | None = None,
+        start: Cavity | None = None,
         tolerance: float = TOLERANCE,
     ) -> tuple["Joint", Info]:
-        space = space_of(X, self.root) if len(self.mean) == 1 else None
-        solver = ScoreByScore([space]) if space else AllClasses(X, self.root)
+        margin, space = labels.margin, space_of(X, self.root) if len(self.mean) == 1 else None
+        solver = ByScore(margin, [space]) if space else AllClasses(margin, X, self.root)
         info = _propagate(self, solver, X, labels, start, tolerance)
-        root = info.solution.roots[0]
+        root, tau = info.spread.roots[0], info.spread.tau
         if isinstance(space, AmongRows):
-            root = add_rows(self.root, X * np.sqrt(info.solution.tau))
-        shift = root @ ((info.pull.T @ X).ravel() @ root)
+            root = add_rows(self.root, X * np.sqrt(tau))
+        pull = info.mean.coefficients + margin.bend(tau, info.mean.scores)
+        shift = root @ ((pull.T @ X).ravel() @ root)
         return Joint(self.mean + shift.reshape(self.mean.shape), root), info
 
     def widened(self, sds: np.ndarray) -> "Joint":
@@ -192,10 +186,10 @@ class ByClass:
         self,
         X: np.ndarray,
         labels: Labels,
-        start: Sites | None = None,
+        start: Cavity | None = None,
         tolerance: float = TOLERANCE,
     ) -> tuple["ByClass", Info]:
-        A, spaces = times_root(X, self.root), list[AmongRows | AmongColumns]()
+        A, spaces = times_root(X, self.root), list[Space]()
         if not any(map(len, self.explained)):
             spaces = [space_of(X, self.root)]
         elif len(X) <= len(self.root):
@@ -203,12 +197,10 @@ class ByClass:
             spaces = [AmongRows(gram - (B := A @ each.T) @ B.T) for each in self.explained]
         else:
             spaces = [AmongColumns(X, self.marginal(k).root) for k in range(len(self.mean))]
-        is_softmax = labels.margin.is_likelihood
-        solver = ClassByClass(spaces, labels.margin) if is_softmax else ScoreByScore(spaces)
-        info = _propagate(self, solver, X, labels, start, tolerance)
-        pulls = info.solution.coefficients.T @ A
+        info = _propagate(self, ByScore(labels.margin, spaces), X, labels, start, tolerance)
+        pulls = info.mean.coefficients.T @ A
         shifts = [h - (B @ h) @ B for h, B in zip(pulls, self.explained, strict=True)]
-        taus = info.solution.tau.T
+        taus = info.spread.tau.T
         explained = (_explained(B, A, tau) for B, tau in zip(self.explained, taus, strict=True))
         return ByClass(self.mean + np.array(shifts) @ self.root.T, self.root, (*explained,)), info
 
@@ -248,13 +240,17 @@ class Diagonal:
         self,
         X: sparse.csr_array,
         labels: Labels,
-        start: Sites | None = None,
+        start: Cavity | None = None,
         tolerance: float = TOLERANCE,
     ) -> tuple["Diagonal", Info]:
-        solver = Wide(X, np.ascontiguousarray(self.variance.T), labels.margin)
-        info = _propagate(self, solver, X, labels, start, tolerance)
-        mean = self.mean + info.solution.coefficients.T
-        return Diagonal(mean, np.array(info.solution.roots) ** 2), info
+        used, narrower = used_columns(X)
+        mean, variance = self.mean.copy(), self.variance.copy()
+        prior = Diagonal(mean.take(used, 1), variance.take(used, 1))
+        solver = Wide(labels.margin, WideRows(narrower, np.ascontiguousarray(prior.variance.T)))
+        info = _propagate(prior, solver, narrower, labels, start, tolerance)
+        mean[:, used] += info.mean.coefficients.T
+        variance[:, used] = np.square(info.spread.roots)
+        return Diagonal(mean, variance), info
 
     def widened(self, sds: np.ndarray) -> "Diagonal":
         variance = np.insert(self.variance, [-1] * len(sds), sds**2, axis=1)
@@ -280,16 +276,18 @@ def _propagate(
     solver: Solver,
     X: np.ndarray,
     labels: Labels,
-    start: Sites | None,
+    start: Cavity | None,
     tolerance: float,
 ) -> Info:
-    guess: Sites | Cavity | None = start
-    if guess is None and X.shape[0] > COARSE_ROWS and not sparse.issparse(X):
+    if start:
+        first = Start.at(start, labels)
+    elif X.shape[0] > max(COARSE_ROWS, 1.5 * X.shape[1]) and not sparse.issparse(X):
         fewer = replace(labels, codes=labels.codes[::4], weights=labels.weights[::4], tilt=0.0)
         scores = prior.condition(X[::4], fewer, tolerance=0.2)[0].scores(X)
-        guess = floored_sites(labels, Cavity(scores.mean, scores.contrasts()[1] / 2))
-    guess = guess or first_cavities(prior.scores(X), labels, X.shape[1])
-    return propagate(solver, X @ prior.mean.T, labels, guess, tolerance)
+        first = from_guess(Cavity(scores.mean, scores.contrasts()[1] / 2), labels)
+    else:
+        first = from_prior(solver, prior.scores(X), labels, X.shape[1])
+    return propagate(solver, X @ prior.mean.T, labels, first, tolerance)
 
 
 def _with_zeros(rows: np.ndarray, count: int) -> np.ndarray:

@@ -30,6 +30,15 @@ class Cavity(NamedTuple):
     def variance(self) -> np.ndarray:
         return self.spread if self.spread.ndim == 2 else np.einsum("ikk->ik", self.spread)
 
+    def taken(self, rows: np.ndarray) -> "Cavity":
+        return Cavity(self.mean[rows], self.spread[rows])
+
+    def times(self, vectors: np.ndarray) -> np.ndarray:
+        """Each row's spread times its vector."""
+        if self.spread.ndim == 2:
+            return self.spread * vectors
+        return (self.spread @ vectors[:, :, None])[:, :, 0]
+
     def widened(self, variance: np.ndarray) -> "Cavity":
         """With independent noise of this variance, one for each row, added to every score."""
         if self.spread.ndim == 2:
@@ -45,13 +54,19 @@ class Cavity(NamedTuple):
         return self.mean - self.mean.mean(axis=1, keepdims=True), variance.clip(0)
 
 
-class Match(NamedTuple):
-    """log Z, and the Gaussian site that matches moments: its curvature, and slope at `anchor`."""
+class Sites(NamedTuple):
+    """A Gaussian site for one copy of each row: its curvature, and its slope at `anchor`."""
 
-    log_z: np.ndarray
     curvature: np.ndarray
     slope: np.ndarray
     anchor: np.ndarray
+
+
+class Match(NamedTuple):
+    """log Z, and the sites that match the tilted moments."""
+
+    log_z: np.ndarray
+    sites: Sites
 
 
 @dataclass(frozen=True)
@@ -60,6 +75,7 @@ class Margin(ABC):
 
     C: float = 1.0
     is_likelihood: ClassVar[bool] = True
+    ties_scores: ClassVar[bool] = False
 
     @abstractmethod
     def match(self, cavity: Cavity, codes: np.ndarray) -> Match: ...
@@ -88,7 +104,8 @@ class TwoClassMargin(Margin):
         found = self.averaged((y * m).ravel(), v.ravel())
         log_z, slope, bend = (each.reshape(m.shape) for each in found)
         shrink = np.maximum(1 - v * bend, 1e-12)
-        return Match(log_z.sum(axis=1), np.maximum(bend / shrink, 1e-100), y * slope / shrink, m)
+        sites = Sites(np.maximum(bend / shrink, 1e-100), y * slope / shrink, m)
+        return Match(log_z.sum(axis=1), sites)
 
 
 class Logistic(TwoClassMargin):

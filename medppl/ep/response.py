@@ -23,7 +23,7 @@ LEAST_SKEWNESS = 0.5  # summed; the correction is below half its square, and in 
 def with_response(belief: Joint, X: np.ndarray, labels: Labels, info: Info) -> Joint:
     """The `belief` that EP found for the logistic or softmax labels of rows X, made wider."""
     # No margin is more skewed than its site's curvature times its variance to the power 3/2.
-    bound = labels.margin.diagonal(info.sites.curvature) * info.solution.variance**1.5
+    bound = labels.margin.diagonal(info.sites.curvature) * info.spread.variance**1.5
     if labels.margin.C * np.sum(labels.weights @ bound) < LEAST_SKEWNESS:
         return belief
 

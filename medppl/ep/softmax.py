@@ -1,27 +1,30 @@
 """Gumbel margins for K classes: P(y | f) = softmax(Cf)_y.
 
 A site's precision is Λ = diag d − ddᵀ/Σd, the shape of the softmax's own Hessian, and its
-`curvature` is d. Averages over f use one fixed set of quasi-random points, so results repeat.
+`curvature` is d. Averages over f are expanded in its variance where that is accurate. Otherwise
+they use one fixed set of quasi-random points, so results repeat.
 """
 
 from collections.abc import Iterator
 from functools import cache
 
 import numpy as np
-from scipy.special import logsumexp, ndtri
+from scipy.special import ndtri
 from scipy.stats import qmc
 
 from medppl.algebra.linalg import inverse_root
-from medppl.ep.margins import Cavity, Logistic, Margin, Match
+from medppl.ep.margins import Cavity, Logistic, Margin, Match, Sites
 
-# Points that are exact for quadratics suffice while no log odds has a variance above NARROW.
-NARROW = 0.3
+# How far the expansion may err in a probability. The points do no better.
+ERROR_TO_MATCH, ERROR_TO_PREDICT = 0.005, 0.001
 POINTS_TO_MATCH, POINTS_TO_PREDICT = 128, 512
 SLIGHT = 0.01  # a class with less of a row's curvature than this leans on the others' slope
 FOLDED = 0.35  # a normal with this share of Gumbel in it has a skewness of only 0.24
 
 
 class Softmax(Margin):
+    ties_scores = True
+
     def bend(self, curvature: np.ndarray, scores: np.ndarray) -> np.ndarray:
         centre = np.einsum("ik,ik->i", curvature, scores) / curvature.sum(axis=1)
         return curvature * (scores - centre[:, None])
@@ -36,17 +39,34 @@ class Softmax(Margin):
         return own / (1 - np.minimum(share, 0.5))
 
     def match(self, cavity: Cavity, codes: np.ndarray) -> Match:
+        """To first order in the spread S, a label moves the mean by Sg, with g = own − chances."""
+        C, own = self.C, np.eye(cavity.mean.shape[1])[codes]
+        scores = Cavity(C * cavity.mean, C**2 * cavity.spread)
+        chances, error = _expanded(scores)
+        log_z = np.log(chances[np.arange(len(codes)), codes])
+        for _ in range(2):
+            centre = scores.mean + scores.times(own - chances)
+            chances, tilted_error = _expanded(Cavity(centre, scores.spread))
+        sites = Sites(C**2 * np.maximum(chances, 1e-30), C * (own - chances), centre / C)
+        if (is_wide := np.maximum(error, tilted_error) > ERROR_TO_MATCH).any():
+            log_z[is_wide], sampled = self._sampled(cavity.taken(is_wide), codes[is_wide])
+            for all_rows, wide_rows in zip(sites, sampled, strict=True):
+                all_rows[is_wide] = wide_rows
+        return Match(log_z, sites)
+
+    def _sampled(self, cavity: Cavity, codes: np.ndarray) -> Match:
         """EP's site is the least-squares line through ∇ log P(y | f) under the tilted density."""
         root, folded, sharpness = self._scaled(cavity.spread, FOLDED)
         mean = sharpness * cavity.mean
         own = np.eye(mean.shape[1])[codes]
         shift = _towards_own_class(mean, root, own)
         log_z = np.empty(len(mean))
-        chances, centre, scale = np.empty((3, *mean.shape))
+        centre = mean + Cavity(mean, root).times(shift)
+        chances, drift, scale = np.empty((3, *mean.shape))
         for rows, z in _blocks(root, POINTS_TO_MATCH):
-            spread = _spread(root[rows], z, shift[rows])
-            p, log_total = _softmax(spread + mean[rows].T[:, :, None].astype(np.float32))
-            log_weight = spread[codes[rows], np.arange(len(rows))] - log_total - shift[rows] @ z
+            spread = _spread(root[rows], z)
+            p, log_total = _softmax(spread + centre[rows].T[:, :, None].astype(np.float32))
+            log_weight = spread[codes[rows], np.arange(len(p[0]))] - log_total - shift[rows] @ z
             top = log_weight.max(axis=1)
             weight = np.exp(log_weight - top[:, None]).astype(np.float32)
             total = weight.sum(axis=1)
@@ -63,8 +83,8 @@ class Softmax(Margin):
             pooled = (gain.sum(axis=1) + 1e-20) / (size.sum(axis=1) + 1e-20)
             slight = SLIGHT * size.sum(axis=1, keepdims=True) + 1e-20
             scale[rows] = (gain + slight * pooled[:, None]) / (size + slight)
-            chances[rows], centre[rows] = p_bar, f_bar
-        log_z += np.sum(own * mean - shift**2 / 2, axis=1)
+            chances[rows], drift[rows] = p_bar, f_bar
+        log_z += np.sum(own * centre - shift**2 / 2, axis=1)
         chances = np.maximum(chances, 1e-30) / chances.sum(axis=1, keepdims=True)
         slope, scale = sharpness * (own - chances), sharpness**2 * scale.clip(1e-6)
         # Take the folded variance back out of the site, along its typical eigenvalue.
@@ -73,31 +93,28 @@ class Softmax(Margin):
         across = curvature**2 / curvature.sum(axis=1, keepdims=True)
         squares = np.sum(shape**2 + across * (across.sum(axis=1, keepdims=True) - across), axis=1)
         curvature /= np.maximum(1 - folded * (squares / shape.sum(axis=1))[:, None], 0.1)
-        anchor = (mean + centre) / sharpness + folded * slope
-        return Match(log_z, curvature, slope, anchor)
+        anchor = (centre + drift) / sharpness + folded * slope
+        return Match(log_z, Sites(curvature, slope, anchor))
 
     def probabilities(self, scores: Cavity) -> np.ndarray:
         """The classes' probabilities, averaged over the scores."""
-        found = np.empty(scores.mean.shape)
-        for rows, chances in self._draws(scores, NARROW, FOLDED):
-            found[rows] = chances.mean(axis=2).T
+        found, error = _expanded(Cavity(self.C * scores.mean, self.C**2 * scores.spread))
+        if (is_wide := error > ERROR_TO_PREDICT).any():
+            means = [each.mean(axis=2).T for each in self._draws(scores.taken(is_wide), FOLDED)]
+            found[is_wide] = np.concatenate(means)
         return found / found.sum(axis=1, keepdims=True)
 
     def quantiles(self, scores: Cavity, levels: list[float]) -> np.ndarray:
         """Quantiles of each class's probability, with axes (level, row, class)."""
-        found = np.empty((len(levels), *scores.mean.shape))
-        for rows, chances in self._draws(scores, narrow=-1.0, fold=0.0):
-            found[:, rows] = np.quantile(chances, levels, axis=2).swapaxes(1, 2)
-        return found
+        found = [np.quantile(each, levels, axis=2) for each in self._draws(scores, fold=0.0)]
+        return np.concatenate(found, axis=2).swapaxes(1, 2)
 
-    def _draws(
-        self, scores: Cavity, narrow: float, fold: float
-    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    def _draws(self, scores: Cavity, fold: float) -> Iterator[np.ndarray]:
+        """The probabilities at each point, with axes (class, row, point), a few rows at a time."""
         root, _, sharpness = self._scaled(scores.spread, fold)
         mean = sharpness * scores.mean
-        for rows, z in _blocks(root, POINTS_TO_PREDICT, narrow):
-            spread = _spread(root[rows], z.astype(float), 0 * mean[rows])
-            yield rows, _softmax(spread + mean[rows].T[:, :, None])[0]
+        for rows, z in _blocks(root, POINTS_TO_PREDICT):
+            yield _softmax(_spread(root[rows], z.astype(float)) + mean[rows].T[:, :, None])[0]
 
     def _scaled(self, spread: np.ndarray, fold: float) -> tuple[np.ndarray, ...]:
         """Roots of the spread in log odds; the variance s² folded away; and the sharpness left.
@@ -124,28 +141,34 @@ class Softmax(Margin):
         return sharpness[:, :, None] * np.linalg.cholesky(rest), folded, sharpness
 
 
+def _expanded(scores: Cavity) -> tuple[np.ndarray, np.ndarray]:
+    """E softmax(f) ≈ softmax(m + δ/2), with δ_k = Var(f_k − pᵀf); and each row's error.
+
+    A class whose log odds have the variance v errs by about p(1 − p)(exp v − 1 − v) / 10.
+    """
+    p = _softmax(scores.mean.T.copy())[0].T
+    shared = scores.times(p)
+    delta = scores.variance - 2 * shared + np.einsum("ik,ik->i", p, shared)[:, None]
+    v = np.minimum(delta / np.maximum(1 - p, 0.5) ** 2, 60)
+    chances = _softmax((scores.mean + delta / 2).T.copy())[0].T
+    error = np.maximum(p * (1 - p), chances * (1 - chances)) * (np.expm1(v) - v)
+    return chances, error.max(axis=1) / 10
+
+
 def _towards_own_class(mean: np.ndarray, root: np.ndarray, own: np.ndarray) -> np.ndarray:
     """Where to centre the points, in whitened units: the tilted mean against one pooled rival."""
-    rivals = np.where(own > 0, -np.inf, mean)
-    level = logsumexp(rivals, axis=1, keepdims=True)
-    contrast = own - np.exp(rivals - level)
+    rivals, level = _softmax(np.where(own > 0, -np.inf, mean).T)
+    contrast = own - rivals.T
     along = contrast * root if root.ndim == 2 else np.einsum("ik,ikl->il", contrast, root)
-    margin = np.sum(own * mean, axis=1) - level[:, 0]
+    margin = np.sum(own * mean, axis=1) - level
     return along * Logistic().averaged(margin, np.sum(along**2, axis=1))[1][:, None]
 
 
-def _blocks(
-    root: np.ndarray, count: int, narrow: float = NARROW
-) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Small groups of rows, each with the standard normal points (class, point) that it needs."""
-    size = root.shape[1]
-    is_wide = (root**2).reshape(len(root), size, root.shape[-1] ** (root.ndim - 2)).sum(axis=2)
-    is_wide = is_wide.max(axis=1) > narrow
-    for chosen, wanted in ((is_wide, count), (~is_wide, 0)):
-        rows, z = np.flatnonzero(chosen), _points(size, wanted)
-        step = max(2**17 // z.size, 1)
-        for start in range(0, len(rows), step):
-            yield rows[start : start + step], z
+def _blocks(root: np.ndarray, count: int) -> Iterator[tuple[slice, np.ndarray]]:
+    """Small groups of rows, each with the standard normal points (class, point)."""
+    z = _points(root.shape[1], count)
+    step = max(2**17 // z.size, 1)
+    return ((slice(start, start + step), z) for start in range(0, max(len(root), 1), step))
 
 
 @cache
@@ -157,12 +180,10 @@ def _points(size: int, count: int) -> np.ndarray:
     return np.vstack([half, -half]).T.astype(np.float32, order="C")
 
 
-def _spread(root: np.ndarray, z: np.ndarray, shift: np.ndarray) -> np.ndarray:
-    """root · (z + shift), with axes (class, row, point)."""
-    root, shift = root.astype(z.dtype), shift.astype(z.dtype)
-    if root.ndim == 2:
-        return root.T[:, :, None] * (z[:, None] + shift.T[:, :, None])
-    return root.swapaxes(0, 1) @ z + np.einsum("ikl,il->ki", root, shift)[:, :, None]
+def _spread(root: np.ndarray, z: np.ndarray) -> np.ndarray:
+    """root · z, with axes (class, row, point)."""
+    root = root.astype(z.dtype)
+    return root.T[:, :, None] * z[:, None] if root.ndim == 2 else root.swapaxes(0, 1) @ z
 
 
 def _softmax(scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

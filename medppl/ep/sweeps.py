@@ -1,18 +1,21 @@
 """Expectation propagation: stand a Gaussian site in for each label, until the moments match."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from medppl import progress
 from medppl.checks import ConvergenceError
-from medppl.ep.margins import Cavity, Margin
-from medppl.ep.solvers import Solution, Solver
+from medppl.ep.margins import Cavity, Margin, Match, Sites
+from medppl.ep.solvers import Mean, Solver, Spread
 
 TOLERANCE = 0.02  # how far a sweep may still move the scores, in their own sds
 MAX_SWEEPS = 300
-GENTLE_C = 10.0
+DEAR_ORDER = 150  # a factorisation of this order costs more than several sweeps without one
+SETTLED = 0.15  # a move, in sds, after which the curvature changes little more
+STALE = 6  # the share of the curvature that may have changed since its spread, in tolerances
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,109 +32,135 @@ class Labels:
     tilt: np.ndarray | float = 0.0
 
 
-class Sites(NamedTuple):
-    """One copy of each row's site: its curvature, and its slope at the scores `anchor`."""
+class Start(NamedTuple):
+    """A guess at the cavities, and the first sites. `is_matched` says that they go together."""
 
-    curvature: np.ndarray
-    slope: np.ndarray
-    anchor: np.ndarray
+    cavity: Cavity
+    sites: Sites
+    is_matched: bool
+
+    @classmethod
+    def at(cls, cavity: Cavity, labels: Labels) -> "Start":
+        return cls(cavity, labels.margin.match(cavity, labels.codes).sites, True)
 
 
-class Info(NamedTuple):
-    """What EP found besides the posterior. `log_held_out` is log P(y_i | the other labels)."""
+@dataclass(frozen=True, eq=False)
+class Info:
+    """Where a sweep leaves EP. The sites are anchored at the scores' posterior mean."""
 
+    labels: Labels
     sites: Sites
     cavity: Cavity
-    log_held_out: np.ndarray
-    log_evidence: float
-    pull: np.ndarray
-    solution: Solution
+    mean: Mean
+    spread: Spread
+
+    @cached_property
+    def matched(self) -> Match:
+        return self.labels.margin.match(self.cavity, self.labels.codes)
+
+    @property
+    def log_held_out(self) -> np.ndarray:
+        """log P(y_i | the other labels)."""
+        return self.matched.log_z
+
+    @property
+    def log_evidence(self) -> float:
+        """log P(y), with each site scaled to its row's Z."""
+        labels, (_, slope, anchor), shift = self.labels, self.sites, self.mean.scores
+        copy = np.minimum(labels.weights, 1)[:, None]
+        each = slope * ((copy - 0.5) * self.cavity.times(slope) - shift / 2)
+        rows = labels.weights @ (self.log_held_out + each.sum(axis=1))
+        return float(rows + np.sum(labels.tilt * (anchor - shift / 2)) - self.spread.log_det / 2)
 
 
 def propagate(
     solver: Solver,
     prior_mean: np.ndarray,
     labels: Labels,
-    start: Sites | Cavity,
+    start: Start,
     tolerance: float = TOLERANCE,
 ) -> Info:
     """Damped parallel EP, for scores whose prior has this mean and the solver's covariance.
 
-    It resumes from sites, or starts from a guess at the cavities.
+    While the cavities' spread is held, a sweep is a Newton step for the mean. So a spread that is
+    dear to find waits until the mean has settled, and is needed only two or three times.
     """
     margin, weights = labels.margin, labels.weights[:, None]
-    copy = np.minimum(weights, 1)
-    sites = start if isinstance(start, Sites) else _first_sites(solver, labels, start)
-    solution, damping, last_step = None, 1.0, None
+    copy, is_dear = np.minimum(weights, 1), solver.order > DEAR_ORDER
+    cavity, sites, is_matched = start
+    spread = solver.guess(weights * sites.curvature, cavity.variance) if is_dear else None
+    factorised = before = last_step = None
+    damping, is_due = 1.0, False
     for sweep in range(1, MAX_SWEEPS + 1):
         progress.tick("EP sweep")
+        curvature = weights * sites.curvature
+        if spread is None or is_due:
+            try:
+                spread, factorised = solver.spread(curvature, copy / weights, spread), curvature
+            except np.linalg.LinAlgError:
+                break
         at_prior = sites.slope + margin.bend(sites.curvature, sites.anchor - prior_mean)
-        pull, before = weights * at_prior + labels.tilt, solution
-        try:
-            solution = solver(weights * sites.curvature, pull, copy / weights, before)
-        except np.linalg.LinAlgError:
-            break
-        mean = prior_mean + solution.mean
-        slope = at_prior - margin.bend(sites.curvature, solution.mean)
-        reach = _times(solution.cavity_spread, slope)
-        cavity = Cavity(mean - copy * reach, solution.cavity_spread)
-        matched = margin.match(cavity, labels.codes)
-        change = matched.slope + margin.bend(matched.curvature, matched.anchor - mean) - slope
+        mean = solver.mean(spread, curvature, weights * at_prior + labels.tilt, before)
+        slope = at_prior - margin.bend(sites.curvature, mean.scores)
+        sites = Sites(sites.curvature, slope, prior_mean + mean.scores)
+        moved = Cavity(sites.anchor, spread.cavity)
+        moved = Cavity(sites.anchor - copy * moved.times(slope), spread.cavity)
+        info, is_fresh = Info(labels, sites, moved, mean, spread), factorised is curvature
+        if is_fresh and is_matched and _next_move(info, cavity) <= tolerance:
+            return info
 
-        # The first sweep has no move to go by, only a bound on the next one.
-        sd = np.sqrt(solution.variance + 1e-300)
-        move = np.sum(weights * np.abs(change) * sd)
-        if before is not None:
-            step = (solution.mean - before.mean) / (sd * damping)
-            move = min(move, np.sqrt(np.mean(step**2)))
+        is_due = not is_dear
+        if before:
+            step = (mean.scores - before.scores) / (np.sqrt(spread.variance + 1e-300) * damping)
             damping, last_step = _relaxed(damping, step, last_step), step
-        # Quasi-random averages are a little rough, and can keep a long run from settling further.
-        if move <= tolerance * max(sweep / 40, 1):
-            each = (copy - 0.5) * slope * reach - slope * solution.mean / 2
-            log_evidence = (
-                labels.weights @ (matched.log_z + each.sum(axis=1))
-                + np.sum(labels.tilt * (prior_mean + solution.mean / 2))
-                - solution.log_det / 2
-            )
-            newest = Sites(matched.curvature, slope + change, mean)
-            return Info(newest, cavity, matched.log_z, float(log_evidence), pull, solution)
-        curvature = (1 - damping) * sites.curvature + damping * matched.curvature
-        sites = Sites(curvature, slope + damping * change, mean)
+            # Quasi-random averages are a little rough, and can keep a long run from settling.
+            move, enough = np.sqrt(np.mean(step**2)), tolerance * max(sweep / 40, 1)
+            is_stale = factorised is None or _change(factorised, info) > STALE * enough
+            if move <= enough and not (is_dear and (is_fresh or is_stale)):
+                return info
+            is_due |= is_stale and move <= max(SETTLED, enough)
+        cavity, before, is_matched = moved, mean, damping == 1
+        sites = _blended(sites, info.matched.sites, damping, margin)
     raise ConvergenceError(
         f"Expectation propagation did not converge in {sweep} sweeps. Lower C, which is too "
         "high for labels this noisy, or standardise the columns."
     )
 
 
-def first_cavities(prior: Cavity, labels: Labels, rank: int) -> Cavity:
-    """The prior, narrowed as the other rows will narrow it. One row's cavity is the prior."""
-    crowding = (max(labels.weights.sum() - 1, 0) / rank) ** 2
-    crowding *= labels.margin.C**2 if labels.margin.is_likelihood else 1
-    return Cavity(prior.mean, prior.variance / (1 + crowding * prior.variance))
+def _next_move(info: Info, matched_at: Cavity) -> float:
+    """A bound on what another sweep could change: a score in its sds, or an sd as a share.
+
+    A site follows its row's slope to first order in the cavity's mean, and when a score moves by δ
+    a logistic curvature changes by no more than the share Cδ. The hinge has no such bound.
+    """
+    margin = info.labels.margin
+    if not margin.is_likelihood:
+        return np.inf
+    tau = info.labels.weights[:, None] * margin.diagonal(info.sites.curvature)
+    shift = np.abs(info.cavity.mean - matched_at.mean)
+    missed = shift**2 + np.abs(info.cavity.variance - matched_at.variance)
+    leverage = tau * info.spread.variance
+    in_sds = np.vdot(leverage, shift) / max(leverage.sum(), 1)
+    return margin.C / 2 * max(np.vdot(tau, missed**2) ** 0.5, in_sds)
 
 
-def _first_sites(solver: Solver, labels: Labels, cavity: Cavity) -> Sites:
-    margin = labels.margin
-    if margin.C > GENTLE_C and not margin.is_likelihood:
-        # A sharp hinge sends parallel updates astray, so sharpen it by steps.
-        gentler = replace(labels, margin=replace(margin, C=margin.C / 3))
-        sites = propagate(solver, cavity.mean, gentler, cavity, tolerance=0.2).sites
-        return Sites(3 * sites.curvature, sites.slope, sites.anchor)
-    return floored_sites(labels, cavity)
+def _change(factorised: np.ndarray, info: Info) -> float:
+    """The share by which the curvature differs from that, with sites weighed by their leverage."""
+    diagonal, variance = info.labels.margin.diagonal, info.spread.variance
+    then, now = diagonal(factorised), info.labels.weights[:, None] * diagonal(info.sites.curvature)
+    return float(np.vdot(np.abs(now - then), variance) / (np.vdot(now, variance) + 1e-100))
 
 
-def floored_sites(labels: Labels, cavity: Cavity) -> Sites:
-    """Sites for guessed cavities. One that denies its label has no curvature, and gets some."""
-    matched = labels.margin.match(cavity, labels.codes)
-    least = np.abs(matched.slope) / (4 / labels.margin.C + 4 * np.sqrt(cavity.spread))
-    return Sites(np.maximum(matched.curvature, least), matched.slope, matched.anchor)
+def _blended(old: Sites, new: Sites, share: float, margin: Margin) -> Sites:
+    """That share of the way from the old sites to the new, at the old anchor."""
+    if share == 1:
+        return new
+    slope = new.slope + margin.bend(new.curvature, new.anchor - old.anchor)
+    curvature = (1 - share) * old.curvature + share * new.curvature
+    return Sites(curvature, (1 - share) * old.slope + share * slope, old.anchor)
 
 
 def _relaxed(damping: float, step: np.ndarray, last: np.ndarray | None) -> float:
     """The damping that would have cancelled a swing between two steps, as in Aitken's method."""
     swing = 0.0 if last is None else min(np.vdot(step, last) / (np.vdot(last, last) + 1e-300), 0)
-    return float(np.clip(damping / (1 - swing) if swing else 1.3 * damping, 0.02, 0.95))
-
-
-def _times(spread: np.ndarray, vectors: np.ndarray) -> np.ndarray:
-    return spread * vectors if spread.ndim == 2 else np.einsum("ikl,il->ik", spread, vectors)
+    return float(min(max(damping / (1 - swing) if swing else 1.3 * damping, 0.02), 1.0))

@@ -7,8 +7,8 @@ import numpy as np
 
 from medppl.algebra.spaces import AmongRows
 from medppl.ep.margins import Cavity
-from medppl.ep.solvers import ClassByClass, ScoreByScore
-from medppl.ep.sweeps import Sites, propagate
+from medppl.ep.solvers import ByScore
+from medppl.ep.sweeps import Start, propagate
 from medppl.settings.ascent import ROUGH, Slope, ascend
 from medppl.settings.sample import Sample
 
@@ -23,26 +23,24 @@ class Found(NamedTuple):
 
 @dataclass
 class Evidence:
-    """A function of K that resumes EP from its last call's `sites`."""
+    """A function of K that resumes EP from its last call's `cavity`."""
 
     sample: Sample
     prior_mean: np.ndarray
-    sites: Sites | None = None
+    cavity: Cavity | None = None
 
     def __call__(self, gram: np.ndarray) -> Found:
-        labels, space, size = self.sample.labels, AmongRows(gram), self.sample.n_scores
-        mean = np.tile(self.prior_mean[:, None], size)
-        solver = ScoreByScore([space]) if size == 1 else ClassByClass([space], labels.margin)
-        start = self.sites or Cavity(mean, np.ones_like(mean))
-        info = propagate(solver, mean, labels, start, ROUGH)
-        self.sites, solution = info.sites, info.solution
+        labels, mean = self.sample.labels, np.tile(self.prior_mean[:, None], self.sample.n_scores)
+        start = Start.at(self.cavity or Cavity(mean, np.ones_like(mean)), labels)
+        info = propagate(ByScore(labels.margin, [AmongRows(gram)]), mean, labels, start, ROUGH)
+        self.cavity, spread, alpha = info.cavity, info.spread, info.mean.coefficients
 
         # Q = Σ over classes of ααᵀ − (K + diag 1/τ)⁻¹, with α = K⁻¹ · mean.
-        sensitivity = solution.coefficients @ solution.coefficients.T
-        for tau, root in zip(solution.tau.T, solution.roots, strict=True):
+        sensitivity = alpha @ alpha.T
+        for tau, root in zip(spread.tau.T, spread.roots, strict=True):
             used = np.ix_(*[np.flatnonzero(tau)] * 2) if len(root) < len(tau) else ...
-            sensitivity[used] -= root.T @ root / solution.overcount
-        freedom = float(np.vdot(solution.tau, solution.variance)) / solution.overcount
+            sensitivity[used] -= root @ root.T / spread.overcount
+        freedom = float(np.vdot(spread.tau, spread.variance)) / spread.overcount
         return Found(info.log_evidence, sensitivity, freedom)
 
     @property

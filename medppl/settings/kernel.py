@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from medppl.ep.sweeps import Sites
+from medppl.ep.margins import Cavity
 from medppl.features.encoding import Encoding
 from medppl.features.kernels import (
     RBF,
@@ -34,11 +34,11 @@ LOCAL_LINEAR, LOCAL_INVERSE_WIDTH = (0.3, 0.5), (2, 1)
 
 
 class Chosen(NamedTuple):
-    """The kernel, the prior sd of an effect in each block, and EP's sites on the sample."""
+    """The kernel, the prior sd of an effect in each block, and EP's cavities on the sample."""
 
     kernel: Kernel
     scales: np.ndarray
-    sites: Sites | None
+    cavity: Cavity | None
 
 
 def choose_kernel(
@@ -72,7 +72,7 @@ def choose_kernel(
             )
         amplitude = evidence.of_amplitude(gram, fixed, *AMPLITUDE)[0]
     scales = np.full(encoding.block.max() + 1, amplitude * np.sqrt(gamma))
-    return Chosen(scaled(amplitude / unit), scales, evidence.sites)
+    return Chosen(scaled(amplitude / unit), scales, evidence.cavity)
 
 
 def _rbf(
@@ -139,4 +139,4 @@ def _rbf(
         h = ascend(slope, h, sd, lowest, start)[0]
     curved, straight = parts(h)
     scales = np.exp(h[linear])[np.arange(block.max() + 1) % n_blocks]
-    return Chosen(curved + straight, scales, evidence.sites)
+    return Chosen(curved + straight, scales, evidence.cavity)

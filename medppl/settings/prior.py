@@ -9,7 +9,8 @@ from scipy import sparse
 from medppl import checks
 from medppl.algebra.gaussian import Gaussian, add_precision
 from medppl.ep.beliefs import Belief, prior_belief, widened_root
-from medppl.ep.sweeps import Labels, Sites
+from medppl.ep.margins import Cavity
+from medppl.ep.sweeps import Labels
 from medppl.features.basis import Basis
 from medppl.features.encoding import Encoding
 from medppl.features.kernels import Rows, stack
@@ -122,11 +123,11 @@ class Prior:
 
 
 class Choice(NamedTuple):
-    """The features, the prior before smoothing, and EP's sites on the sample if there are any."""
+    """The features, the prior before smoothing, and a guess at the sample's cavities if any."""
 
     features: FeatureMap
     prior: Prior
-    sites: Sites | None
+    cavity: Cavity | None
 
 
 def choose_prior(
@@ -176,20 +177,16 @@ def choose_prior(
         own = labelled if needs_basis else judged.columns
         joined = stack([own, unlabelled])[:most]
         found = _chosen_smoothing(choice, judged, joined[own.shape[0] :], options)
-    features, prior, sites = choice
+    features, prior, cavity = choice
     max_rank = min(options.max_rank, max(MAX_FEATURE_ENTRIES // max(len(sample), 1), 100))
     grown = features.grown(labelled, max_rank)
     grown = grown.grown(unlabelled, max_rank) if found else grown
     prior = prior.widened(np.ones(grown.rank - features.rank))
     if not found:
-        return Choice(
-            grown,
-            prior,
-            sites
-            if not features.basis
-            or (judged.n_classes == sample.n_classes and len(judged) == len(sample))
-            else None,
-        )
+        if cavity and features.basis and cavity.mean.shape != (len(sample), sample.n_scores):
+            zeros = np.zeros((len(sample), sample.n_scores))
+            cavity = Cavity(zeros, zeros + np.median(cavity.variance) / 2)
+        return Choice(grown, prior, cavity)
     graph = Graph.over(joined, found, n_rows if options.beta else 0, options, grown.rank)
     prior = replace(prior.scaled(found.gain, prior.sd[-1]), graph=graph)
     return Choice(replace(grown, unseen_sd=found.gain * grown.unseen_sd), prior, None)
@@ -205,14 +202,14 @@ def graph_rows(labelled: Rows, unlabelled: Rows) -> Rows:
 def _chosen_smoothing(
     choice: Choice, judged: Sample, X: Rows, options: Options
 ) -> Smoothing | None:
-    features, prior, sites = choice
+    features, prior, cavity = choice
     rows, n = stack([judged.columns, X]), len(judged)
     values = features.of_encoded(rows)[:, :-1] * prior.sd[:-1]
     if features.basis:
         scores = Scores.of_gram(values @ values.T + features.basis.kernel(rows, rows), n)
     else:
         scores = Scores.of_features(values[:n], values[n:])
-    evidence = Evidence(judged, np.zeros(n), sites if features.basis else None)
+    evidence = Evidence(judged, np.zeros(n), cavity if features.basis else None)
     rescale = not (options.prior_sd or options.priors)
     return choose_smoothing(evidence, scores, X, options.n_neighbors, prior.sd[-1] ** 2, rescale)
 
@@ -224,9 +221,9 @@ def _linear(
     if not encoding.is_sparse:
         checks.fits("The covariance with its workspace", (5, size, size), "Lower max_rank.")
     rows = FeatureMap(encoding, np.zeros(0)).of_encoded(sample.columns)
-    scales, sites = choose_scales(rows, sample, encoding.block, given, options.prior_sd, guess)
+    scales, cavity = choose_scales(rows, sample, encoding.block, given, options.prior_sd, guess)
     sd = np.where(np.isnan(given.sd), np.append(scales[encoding.block], 0), given.sd)
-    return Choice(FeatureMap(encoding, scales), Prior(given.mean, sd), sites)
+    return Choice(FeatureMap(encoding, scales), Prior(given.mean, sd), cavity)
 
 
 def _curved(
@@ -234,8 +231,8 @@ def _curved(
 ) -> Choice:
     shape = (5, options.max_rank, options.max_rank)
     checks.fits("The covariance with its workspace", shape, "Lower max_rank.")
-    kernel, scales, sites = choose_kernel(judged, typical, encoding, given, options)
+    kernel, scales, cavity = choose_kernel(judged, typical, encoding, given, options)
     own = np.flatnonzero(~np.isnan(given.sd))
     basis = Basis(kernel, typical[:0], np.zeros((0, 0)))
     features = FeatureMap(encoding, scales, basis, own[:-1])
-    return Choice(features, Prior(given.mean[own], given.sd[own]), sites)
+    return Choice(features, Prior(given.mean[own], given.sd[own]), cavity)

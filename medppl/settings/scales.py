@@ -6,7 +6,8 @@ import numpy as np
 from scipy import sparse
 
 from medppl.ep.beliefs import prior_belief
-from medppl.ep.sweeps import TOLERANCE, Sites
+from medppl.ep.margins import Cavity
+from medppl.ep.sweeps import TOLERANCE
 from medppl.features.kernels import Rows
 from medppl.settings.ascent import ROUGH, Slope, ascend
 from medppl.settings.given import Given
@@ -16,10 +17,10 @@ PRECISION = 0.03  # how far the scale's last step may still move the scores, in 
 
 
 class Guess(NamedTuple):
-    """Where an earlier fit ended: its scales, and sites for today's sample."""
+    """Where an earlier fit ended: its scales, and cavities for today's sample."""
 
     scales: np.ndarray
-    sites: Sites
+    cavity: Cavity
 
 
 def hyperprior(features: Rows, block: np.ndarray, n_labels: float) -> tuple[np.ndarray, ...]:
@@ -47,8 +48,8 @@ def choose_scales(
     given: Given,
     shared: float | None,
     guess: Guess | None,
-) -> tuple[np.ndarray, Sites | None]:
-    """Each block's scale s, and EP's sites there. `shared`, if given, is block 0's.
+) -> tuple[np.ndarray, Cavity | None]:
+    """Each block's scale s, and EP's cavities there. `shared`, if given, is block 0's.
 
     The evidence's slope in log s is Σ (E[θ_j²] / s² − 1) over the block's weights.
     """
@@ -57,13 +58,13 @@ def choose_scales(
         centre[0], sd[0] = np.log(shared), 0
     free = np.flatnonzero(np.isnan(given.sd))
     sd[np.bincount(block[free], minlength=len(sd)) == 0] = 0
-    sites = guess.sites if guess else None
+    cavity = guess.cavity if guess else None
     start = np.log(guess.scales) if guess and len(guess.scales) == len(sd) else None
     if not (sd.any() and len(sample)):
-        return np.exp(centre), sites
+        return np.exp(centre), cavity
 
     def evidence(h: np.ndarray) -> Slope:
-        nonlocal sites
+        nonlocal cavity
         sds = given.sd.copy()
         sds[free] = np.exp(h)[block[free]]
         root = sds if sparse.issparse(features) else np.diag(sds)
@@ -71,11 +72,11 @@ def choose_scales(
         belief, info = prior.condition(
             features,
             sample.labels,
-            sites,
+            cavity,
             ROUGH if sparse.issparse(features) else TOLERANCE / (4 if sample.n_scores == 1 else 1),
         )
-        sites = info.sites
-        learned = (1 - belief.variance / sds**2) / info.solution.overcount
+        cavity = info.cavity
+        learned = (1 - belief.variance / sds**2) / info.spread.overcount
         slope, curvature = (
             np.bincount(block[free], x.sum(axis=0)[free], len(h))
             for x in (belief.mean**2 / sds**2 - learned, 2 * learned**2)
@@ -86,4 +87,4 @@ def choose_scales(
         least_gain = len(sample) / 2000 if sparse.issparse(features) else least_gain
         return Slope(info.log_evidence, slope, curvature, least_gain)
 
-    return np.exp(ascend(evidence, centre, sd, lowest, start)[0]), sites
+    return np.exp(ascend(evidence, centre, sd, lowest, start)[0]), cavity

@@ -13,7 +13,7 @@ from scipy import sparse
 
 from medppl.ep.beliefs import Belief, Joint
 from medppl.ep.response import with_response
-from medppl.ep.sweeps import Info, Labels, Sites
+from medppl.ep.sweeps import Info, Labels
 from medppl.features.kernels import Rows
 from medppl.settings.prior import Prior
 from medppl.settings.scales import Guess
@@ -84,8 +84,7 @@ class Conditioned(State):
         if len(likelihood.rows) == 0:
             return likelihood, None
         X, labels = self.features.of_encoded(likelihood.sample.columns), likelihood.labels
-        sites = Sites(*labels.margin.match(self.belief.scores(X), labels.codes)[1:])
-        return likelihood, self._prior_belief(labels).condition(X, labels, sites)[1]
+        return likelihood, self._prior_belief(labels).condition(X, labels, self.belief.scores(X))[1]
 
     @cached_property
     def moments(self) -> Belief:  # type: ignore[override]
@@ -159,8 +158,7 @@ class Conditioned(State):
         rows = np.empty(len(likelihood.sample), dtype=int)
         rows[likelihood.place] = likelihood.rows
         scores = self._scores(self.belief, self.context.memory.kept.rows[rows])
-        labels = likelihood.labels
-        return Guess(self.features.unseen_sd, Sites(*labels.margin.match(scores, labels.codes)[1:]))
+        return Guess(self.features.unseen_sd, scores)
 
     def _in_passing(self, context: Context, labelled: Kept) -> Self:
         """Condition on the batch alone, with the settings as they are."""
@@ -209,7 +207,7 @@ class Conditioned(State):
         if old and old._is_pinned:
             suited = context.encoding(np.ones(len(context.memory.kept.codes)))
             features = replace(old.features, encoding=old.features.encoding.awakened(suited))
-            likelihood, sites = Likelihood.of(context, features.encoding, best), None
+            likelihood, cavity = Likelihood.of(context, features.encoding, best), None
             prior, inherited = old.prior, old.inherited
         else:
             kept = context.memory.kept
@@ -218,10 +216,10 @@ class Conditioned(State):
             )
             likelihood = Likelihood.of(context, encoding, best)
             guess = old._guess(likelihood) if old and old.context is context else None
-            features, prior, sites = context.chosen(encoding, likelihood.sample, guess)
+            features, prior, cavity = context.chosen(encoding, likelihood.sample, guess)
             prior, inherited = prior.smoothed(features), None
         start = inherited or prior.belief(features, likelihood.labels)
-        belief, info = likelihood.applied(start, features, sites if margin.C == 1 else None)
+        belief, info = likelihood.applied(start, features, cavity if margin.C == 1 else None)
 
         def refitted(learner: Learner) -> Learner:
             if learner is best:
