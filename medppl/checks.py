@@ -17,7 +17,7 @@ class ConvergenceError(ValueError):
 
 def number(name: str, value: Any, *, above: float = -math.inf, least: float = -math.inf) -> float:
     """A finite number that is greater than `above` and no less than `least`."""
-    if not isinstance(value, Real) or not math.isfinite(value):
+    if not isinstance(value, float | int | Real) or not math.isfinite(value):
         raise ValueError(f"{name} must be a finite number; got {value!r}.")
     if float(value) <= above or float(value) < least:
         bound = f"greater than {above:g}" if above >= least else f"at least {least:g}"
@@ -39,7 +39,7 @@ def tails(level: Any) -> list[float]:
 
 def count(name: str, value: Any, least: int = 1) -> int:
     """An integer no less than `least`."""
-    if not isinstance(value, Integral) or int(value) < least:
+    if not isinstance(value, int | Integral) or int(value) < least:
         raise ValueError(f"{name} must be an integer of at least {least}; got {value!r}.")
     return int(value)
 

@@ -71,4 +71,6 @@ def used_columns(X: sparse.csr_array) -> tuple[np.ndarray, sparse.csr_array]:
     is_used = np.zeros(X.shape[1], dtype=bool)
     is_used[X.indices] = is_used[-1] = True
     used, places = np.flatnonzero(is_used), np.cumsum(is_used, dtype=X.indices.dtype) - 1
-    return used, sparse.csr_array((X.data, places.take(X.indices), X.indptr), (X.shape[0], len(used)))
+    return used, sparse.csr_array(
+        (X.data, places.take(X.indices), X.indptr), (X.shape[0], len(used))
+    )

@@ -136,6 +136,19 @@ class Joint:
         shift = root @ ((pull.T @ X).ravel() @ root)
         return Joint(self.mean + shift.reshape(self.mean.shape), root), info
 
+    def with_row(self, x: np.ndarray, labels: Labels) -> tuple["Joint", float]:
+        """`condition` for one score and one copy of one row, with log P(y) for the info.
+
+        The row's cavity is this belief, so one match is all of EP, and the update is Kalman's.
+        """
+        reach = x @ self.root
+        v, gain = float(reach @ reach), self.root @ reach
+        cavity = Cavity((self.mean @ x)[None], np.array([[v]]))
+        log_z, _, (tau, slope, _) = labels.margin.match(cavity, labels.codes)
+        shrink = 1 + tau.item() * v
+        root = self.root - gain[:, None] * (tau.item() / (shrink + shrink**0.5) * reach)
+        return Joint(self.mean + slope.item() / shrink * gain, root), log_z.item()
+
     def widened(self, sds: np.ndarray) -> "Joint":
         mean = _with_zeros(self.mean, len(sds))
         return Joint(mean, widened_root(self.root, sds, len(mean)))

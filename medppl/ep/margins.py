@@ -61,11 +61,17 @@ class Sites(NamedTuple):
     slope: np.ndarray
     anchor: np.ndarray
 
+    def at(self, scores: np.ndarray, margin: "Margin") -> "Sites":
+        """The same sites, anchored at these scores."""
+        slope = self.slope + margin.bend(self.curvature, self.anchor - scores)
+        return Sites(self.curvature, slope, scores)
+
 
 class Match(NamedTuple):
-    """log Z, and the sites that match the tilted moments."""
+    """log Z; the weights that a row pins, −tr(S (log Z)″); and the sites that match the moments."""
 
     log_z: np.ndarray
+    freedom: np.ndarray
     sites: Sites
 
 
@@ -103,9 +109,9 @@ class TwoClassMargin(Margin):
         y = np.where(codes[:, None] == (np.arange(size) if size > 1 else 1), 1.0, -1.0)
         found = self.averaged((y * m).ravel(), v.ravel())
         log_z, slope, bend = (each.reshape(m.shape) for each in found)
-        shrink = np.maximum(1 - v * bend, 1e-12)
+        shrink = np.maximum(1 - (freedom := v * bend), 1e-12)
         sites = Sites(np.maximum(bend / shrink, 1e-100), y * slope / shrink, m)
-        return Match(log_z.sum(axis=1), sites)
+        return Match(log_z.sum(axis=1), freedom.sum(axis=1), sites)
 
 
 class Logistic(TwoClassMargin):

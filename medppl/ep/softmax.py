@@ -42,17 +42,18 @@ class Softmax(Margin):
         """To first order in the spread S, a label moves the mean by Sg, with g = own − chances."""
         C, own = self.C, np.eye(cavity.mean.shape[1])[codes]
         scores = Cavity(C * cavity.mean, C**2 * cavity.spread)
-        chances, error = _expanded(scores)
+        chances, _, error = _expanded(scores)
         log_z = np.log(chances[np.arange(len(codes)), codes])
         for _ in range(2):
             centre = scores.mean + scores.times(own - chances)
-            chances, tilted_error = _expanded(Cavity(centre, scores.spread))
+            chances, delta, tilted_error = _expanded(Cavity(centre, scores.spread))
+        freedom = np.einsum("ik,ik->i", chances, delta / (1 + chances * delta))
         sites = Sites(C**2 * np.maximum(chances, 1e-30), C * (own - chances), centre / C)
         if (is_wide := np.maximum(error, tilted_error) > ERROR_TO_MATCH).any():
-            log_z[is_wide], sampled = self._sampled(cavity.taken(is_wide), codes[is_wide])
-            for all_rows, wide_rows in zip(sites, sampled, strict=True):
-                all_rows[is_wide] = wide_rows
-        return Match(log_z, sites)
+            wide = self._sampled(cavity.taken(is_wide), codes[is_wide])
+            for into, part in zip((log_z, freedom, *sites), (*wide[:2], *wide.sites), strict=True):
+                into[is_wide] = part
+        return Match(log_z, freedom, sites)
 
     def _sampled(self, cavity: Cavity, codes: np.ndarray) -> Match:
         """EP's site is the least-squares line through ∇ log P(y | f) under the tilted density."""
@@ -60,7 +61,7 @@ class Softmax(Margin):
         mean = sharpness * cavity.mean
         own = np.eye(mean.shape[1])[codes]
         shift = _towards_own_class(mean, root, own)
-        log_z = np.empty(len(mean))
+        log_z, gains = np.empty((2, len(mean)))
         centre = mean + Cavity(mean, root).times(shift)
         chances, drift, scale = np.empty((3, *mean.shape))
         for rows, z in _blocks(root, POINTS_TO_MATCH):
@@ -80,7 +81,8 @@ class Softmax(Margin):
             gain, size = (np.einsum("kis,is->ik", x, weight) for x in (p, np.square(spread)))
             size *= p_bar
             # Each class has a slope of its own, unless the points barely reach it.
-            pooled = (gain.sum(axis=1) + 1e-20) / (size.sum(axis=1) + 1e-20)
+            gains[rows] = gain.sum(axis=1)
+            pooled = (gains[rows] + 1e-20) / (size.sum(axis=1) + 1e-20)
             slight = SLIGHT * size.sum(axis=1, keepdims=True) + 1e-20
             scale[rows] = (gain + slight * pooled[:, None]) / (size + slight)
             chances[rows], drift[rows] = p_bar, f_bar
@@ -94,11 +96,15 @@ class Softmax(Margin):
         squares = np.sum(shape**2 + across * (across.sum(axis=1, keepdims=True) - across), axis=1)
         curvature /= np.maximum(1 - folded * (squares / shape.sum(axis=1))[:, None], 0.1)
         anchor = (centre + drift) / sharpness + folded * slope
-        return Match(log_z, Sites(curvature, slope, anchor))
+        # Wider scores are a sharper C, which acts on the margins' own share of the noise alone.
+        # The sites' shape would miss that identity by enough to drive a learned scale to infinity.
+        by_sharpness = np.sum((own - chances) * (centre + drift), axis=1) - gains
+        freedom = np.sum(slope * anchor, axis=1) - (sharpness[:, 0] / self.C) ** 2 * by_sharpness
+        return Match(log_z, freedom, Sites(curvature, slope, anchor))
 
     def probabilities(self, scores: Cavity) -> np.ndarray:
         """The classes' probabilities, averaged over the scores."""
-        found, error = _expanded(Cavity(self.C * scores.mean, self.C**2 * scores.spread))
+        found, _, error = _expanded(Cavity(self.C * scores.mean, self.C**2 * scores.spread))
         if (is_wide := error > ERROR_TO_PREDICT).any():
             means = [each.mean(axis=2).T for each in self._draws(scores.taken(is_wide), FOLDED)]
             found[is_wide] = np.concatenate(means)
@@ -141,8 +147,8 @@ class Softmax(Margin):
         return sharpness[:, :, None] * np.linalg.cholesky(rest), folded, sharpness
 
 
-def _expanded(scores: Cavity) -> tuple[np.ndarray, np.ndarray]:
-    """E softmax(f) ≈ softmax(m + δ/2), with δ_k = Var(f_k − pᵀf); and each row's error.
+def _expanded(scores: Cavity) -> tuple[np.ndarray, ...]:
+    """E softmax(f) ≈ softmax(m + δ/2), with δ_k = Var(f_k − pᵀf); δ; and each row's error.
 
     A class whose log odds have the variance v errs by about p(1 − p)(exp v − 1 − v) / 10.
     """
@@ -152,7 +158,7 @@ def _expanded(scores: Cavity) -> tuple[np.ndarray, np.ndarray]:
     v = np.minimum(delta / np.maximum(1 - p, 0.5) ** 2, 60)
     chances = _softmax((scores.mean + delta / 2).T.copy())[0].T
     error = np.maximum(p * (1 - p), chances * (1 - chances)) * (np.expm1(v) - v)
-    return chances, error.max(axis=1) / 10
+    return chances, delta, error.max(axis=1) / 10
 
 
 def _towards_own_class(mean: np.ndarray, root: np.ndarray, own: np.ndarray) -> np.ndarray:

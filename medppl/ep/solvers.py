@@ -35,7 +35,6 @@ class Spread(NamedTuple):
     log_det: float
     roots: Sequence[np.ndarray]
     smooth: Smoother | None
-    overcount: float = 1.0  # separate variances count some degrees of freedom more than once
 
 
 class Mean(NamedTuple):
@@ -102,7 +101,7 @@ class ByScore(Solver):
         else:
             parts = zip(pairs, factors, strict=True)
             smooth = _side_by_side([space.smoother(t, f.root) for (space, t), f in parts])
-        return separately(factors, tau, own, self.margin.diagonal(curvature), smooth)
+        return separately(factors, tau, own, smooth)
 
     def guess(self, curvature: np.ndarray, cavity: np.ndarray) -> Spread | None:
         if not self.margin.ties_scores:
@@ -159,7 +158,7 @@ class Wide(Solver):
     def spread(self, curvature: np.ndarray, own: np.ndarray, last: Spread | None) -> Spread:
         tau = self.margin.separate(curvature)
         factors = self.rows.given(tau, last.cavity if last else None)
-        return separately(factors, tau, own, self.margin.diagonal(curvature), None)
+        return separately(factors, tau, own, None)
 
     def mean(
         self, spread: Spread, curvature: np.ndarray, pull: np.ndarray, last: Mean | None
@@ -185,15 +184,14 @@ def score_covariances(X: np.ndarray, covariance: np.ndarray) -> np.ndarray:
 
 
 def separately(
-    factors: list[Factor], tau: np.ndarray, own: np.ndarray, diagonal: np.ndarray, smooth: Smoother | None
+    factors: list[Factor], tau: np.ndarray, own: np.ndarray, smooth: Smoother | None
 ) -> Spread:
-    """The spread from a factor for each score, which took the precision τ for Λ's `diagonal`."""
+    """The spread from a factor for each score, whose sites had the precisions τ."""
     variance = np.array([each.variance for each in factors]).T
     rest = np.maximum(1 - own * tau * variance, 1e-12)
     log_det = sum(each.log_det for each in factors) + (np.log(rest) / own).sum()
-    overcount = float((np.vdot(variance, tau) + 1e-100) / (np.vdot(variance, diagonal) + 1e-100))
     roots = [each.root for each in factors]
-    return Spread(tau, variance, variance / rest, log_det, roots, smooth, overcount)
+    return Spread(tau, variance, variance / rest, log_det, roots, smooth)
 
 
 def _side_by_side(smoothers: list[Smoother]) -> Smoother:

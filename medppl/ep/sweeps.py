@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -15,7 +15,9 @@ TOLERANCE = 0.02  # how far a sweep may still move the scores, in their own sds
 MAX_SWEEPS = 300
 DEAR_ORDER = 150  # a factorisation of this order costs more than several sweeps without one
 SETTLED = 0.15  # a move, in sds, after which the curvature changes little more
-STALE = 6  # the share of the curvature that may have changed since its spread, in tolerances
+TRUSTED = 3.0  # the longest step that is taken unchecked, in log odds or in a cavity's sds
+
+Arrays = TypeVar("Arrays", Sites, Mean)
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,13 +52,27 @@ class Info:
 
     labels: Labels
     sites: Sites
-    cavity: Cavity
     mean: Mean
     spread: Spread
 
     @cached_property
+    def cavity(self) -> Cavity:
+        """The posterior without one copy of each row's site."""
+        at_mean = Cavity(self.sites.anchor, self.spread.cavity)
+        own = np.minimum(self.labels.weights, 1)[:, None] * at_mean.times(self.sites.slope)
+        return Cavity(at_mean.mean - own, at_mean.spread)
+
+    @cached_property
     def matched(self) -> Match:
         return self.labels.margin.match(self.cavity, self.labels.codes)
+
+    @property
+    def freedom(self) -> float:
+        """The effective number of weights, by the latest match.
+
+        A spread's own count may be a few sweeps old, and separate variances count some twice.
+        """
+        return float(self.labels.weights @ self.matched.freedom)
 
     @property
     def log_held_out(self) -> np.ndarray:
@@ -85,42 +101,39 @@ def propagate(
     While the cavities' spread is held, a sweep is a Newton step for the mean. So a spread that is
     dear to find waits until the mean has settled, and is needed only two or three times.
     """
-    margin, weights = labels.margin, labels.weights[:, None]
-    copy, is_dear = np.minimum(weights, 1), solver.order > DEAR_ORDER
+    weights, is_dear = labels.weights[:, None], solver.order > DEAR_ORDER
     cavity, sites, is_matched = start
     spread = solver.guess(weights * sites.curvature, cavity.variance) if is_dear else None
-    factorised = before = last_step = None
+    factorised = last = last_step = None
     damping, is_due = 1.0, False
     for sweep in range(1, MAX_SWEEPS + 1):
         progress.tick("EP sweep")
         curvature = weights * sites.curvature
         if spread is None or is_due:
             try:
-                spread, factorised = solver.spread(curvature, copy / weights, spread), curvature
+                spread = solver.spread(factorised := curvature, 1 / np.maximum(weights, 1), spread)
             except np.linalg.LinAlgError:
                 break
-        at_prior = sites.slope + margin.bend(sites.curvature, sites.anchor - prior_mean)
-        mean = solver.mean(spread, curvature, weights * at_prior + labels.tilt, before)
-        slope = at_prior - margin.bend(sites.curvature, mean.scores)
-        sites = Sites(sites.curvature, slope, prior_mean + mean.scores)
-        moved = Cavity(sites.anchor, spread.cavity)
-        moved = Cavity(sites.anchor - copy * moved.times(slope), spread.cavity)
-        info, is_fresh = Info(labels, sites, moved, mean, spread), factorised is curvature
+        pull = weights * sites.at(prior_mean, labels.margin).slope + labels.tilt
+        mean = solver.mean(spread, curvature, pull, last.mean if last else None)
+        info = Info(labels, sites.at(prior_mean + mean.scores, labels.margin), mean, spread)
+        is_fresh, is_due = factorised is curvature, not is_dear
         if is_fresh and is_matched and _next_move(info, cavity) <= tolerance:
             return info
-
-        is_due = not is_dear
-        if before:
-            step = (mean.scores - before.scores) / (np.sqrt(spread.variance + 1e-300) * damping)
-            damping, last_step = _relaxed(damping, step, last_step), step
+        if last:
+            step = (mean.scores - last.mean.scores) / (np.sqrt(spread.variance + 1e-300) * damping)
             # Quasi-random averages are a little rough, and can keep a long run from settling.
             move, enough = np.sqrt(np.mean(step**2)), tolerance * max(sweep / 40, 1)
-            is_stale = factorised is None or _change(factorised, info) > STALE * enough
-            if move <= enough and not (is_dear and (is_fresh or is_stale)):
+            # Changes in single sites mostly cancel in a variance.
+            is_stale = is_dear and _change(factorised, info) ** 2 > enough
+            if move <= enough and not (is_stale or (is_dear and is_fresh)):
                 return info
             is_due |= is_stale and move <= max(SETTLED, enough)
-        cavity, before, is_matched = moved, mean, damping == 1
-        sites = _blended(sites, info.matched.sites, damping, margin)
+            damping, last_step = _relaxed(damping, step, last_step), step
+            if (nearer := _backtracked(last, info)) is not info:
+                info, damping, last_step = nearer, 1.0, None
+        cavity, last, is_matched = info.cavity, info, damping == 1
+        sites = _blended(info.sites, info.matched.sites, damping, labels.margin)
     raise ConvergenceError(
         f"Expectation propagation did not converge in {sweep} sweeps. Lower C, which is too "
         "high for labels this noisy, or standardise the columns."
@@ -131,21 +144,45 @@ def _next_move(info: Info, matched_at: Cavity) -> float:
     """A bound on what another sweep could change: a score in its sds, or an sd as a share.
 
     A site follows its row's slope to first order in the cavity's mean, and when a score moves by δ
-    a logistic curvature changes by no more than the share Cδ. The hinge has no such bound.
+    a logistic curvature grows by no more than exp(Cδ). The hinge has no such bound.
     """
-    margin = info.labels.margin
-    if not margin.is_likelihood:
+    margin, (mean, _) = info.labels.margin, info.cavity
+    shift = margin.C * np.abs(mean - matched_at.mean)
+    if not margin.is_likelihood or shift.max(initial=0) > 20:
         return np.inf
     tau = info.labels.weights[:, None] * margin.diagonal(info.sites.curvature)
-    shift = np.abs(info.cavity.mean - matched_at.mean)
-    missed = shift**2 + np.abs(info.cavity.variance - matched_at.variance)
-    leverage = tau * info.spread.variance
-    in_sds = np.vdot(leverage, shift) / max(leverage.sum(), 1)
-    return margin.C / 2 * max(np.vdot(tau, missed**2) ** 0.5, in_sds)
+    growth, leverage = np.expm1(shift), tau * info.spread.variance
+    widening = margin.C**2 * np.abs(info.cavity.variance - matched_at.variance)
+    missed = (growth - shift + (1 + growth) * widening / 2) / margin.C
+    return max(
+        np.vdot(tau, missed**2) ** 0.5, np.vdot(leverage, growth) / max(2 * leverage.sum(), 2)
+    )
 
 
-def _change(factorised: np.ndarray, info: Info) -> float:
+def _backtracked(last: Info, info: Info) -> Info:
+    """The step from `last` to `info`, halved while it is long and has gone far past the top.
+
+    Beyond a few units of log odds, a site says nothing of its row. The sites' slope balances
+    the prior's, so that of the next sites differs from it by the gradient.
+    """
+    margin, step = info.labels.margin, info.mean.scores - last.mean.scores
+    length = margin.C * np.max(np.abs(step) / np.sqrt(1 + margin.C**2 * info.cavity.variance))
+
+    def rise(sites: Sites, at: Sites) -> float:
+        gradient = sites.at(at.anchor, margin).slope - at.slope
+        return info.labels.weights @ np.sum(gradient * step, axis=1)
+
+    too_steep = -rise(info.sites, last.sites) / 2 if length > TRUSTED else 0.0
+    while length > TRUSTED and rise(info.matched.sites, info.sites) < too_steep:
+        sites, mean = _between(last.sites, info.sites, 0.5), _between(last.mean, info.mean, 0.5)
+        info, length = Info(info.labels, sites, mean, info.spread), length / 2
+    return info
+
+
+def _change(factorised: np.ndarray | None, info: Info) -> float:
     """The share by which the curvature differs from that, with sites weighed by their leverage."""
+    if factorised is None:
+        return np.inf
     diagonal, variance = info.labels.margin.diagonal, info.spread.variance
     then, now = diagonal(factorised), info.labels.weights[:, None] * diagonal(info.sites.curvature)
     return float(np.vdot(np.abs(now - then), variance) / (np.vdot(now, variance) + 1e-100))
@@ -155,9 +192,11 @@ def _blended(old: Sites, new: Sites, share: float, margin: Margin) -> Sites:
     """That share of the way from the old sites to the new, at the old anchor."""
     if share == 1:
         return new
-    slope = new.slope + margin.bend(new.curvature, new.anchor - old.anchor)
-    curvature = (1 - share) * old.curvature + share * new.curvature
-    return Sites(curvature, (1 - share) * old.slope + share * slope, old.anchor)
+    return _between(old, new.at(old.anchor, margin), share)
+
+
+def _between(a: Arrays, b: Arrays, share: float) -> Arrays:
+    return type(a)(*(x + share * (y - x) for x, y in zip(a, b, strict=True)))
 
 
 def _relaxed(damping: float, step: np.ndarray, last: np.ndarray | None) -> float:

@@ -174,6 +174,11 @@ class Encoding:
         """Whether each column is one coordinate, taken at face value."""
         return bool(np.all(self.level == VALUE)) and not self.strays
 
+    @cached_property
+    def unpooled(self) -> np.ndarray:
+        """The coordinates that are a column's one effect."""
+        return np.flatnonzero((self.block == 0) & (self.level != MISSING))
+
     def _encoded(self, X: np.ndarray) -> np.ndarray:
         coordinates = np.subtract(self._cells(X), self.centre, order="C")
         if np.isnan(coordinates.sum()):

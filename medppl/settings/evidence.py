@@ -37,11 +37,11 @@ class Evidence:
 
         # Q = Σ over classes of ααᵀ − (K + diag 1/τ)⁻¹, with α = K⁻¹ · mean.
         sensitivity = alpha @ alpha.T
+        share = info.freedom / (np.vdot(spread.tau, spread.variance) + 1e-100)
         for tau, root in zip(spread.tau.T, spread.roots, strict=True):
             used = np.ix_(*[np.flatnonzero(tau)] * 2) if len(root) < len(tau) else ...
-            sensitivity[used] -= root @ root.T / spread.overcount
-        freedom = float(np.vdot(spread.tau, spread.variance)) / spread.overcount
-        return Found(info.log_evidence, sensitivity, freedom)
+            sensitivity[used] -= share * (root @ root.T)
+        return Found(info.log_evidence, sensitivity, info.freedom)
 
     @property
     def least_gain(self) -> float:

@@ -76,7 +76,8 @@ def choose_scales(
             ROUGH if sparse.issparse(features) else TOLERANCE / (4 if sample.n_scores == 1 else 1),
         )
         cavity = info.cavity
-        learned = (1 - belief.variance / sds**2) / info.spread.overcount
+        learned = 1 - belief.variance / sds**2
+        learned *= info.freedom / (learned.sum() + 1e-100)
         slope, curvature = (
             np.bincount(block[free], x.sum(axis=0)[free], len(h))
             for x in (belief.mean**2 / sds**2 - learned, 2 * learned**2)

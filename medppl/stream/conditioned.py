@@ -137,7 +137,7 @@ class Conditioned(State):
                 learners = learners_for(context.options.forgetting, self.belief)
         elif not self.features.encoding.is_surprised(batch.rows):
             state = self._in_passing(context, labelled)
-            is_due = self.anchor.is_due(context, state.learners[0].belief)
+            is_due = self.anchor.is_due(state.context, state.learners[0].belief)
             return self._afresh(state.context, state)[0] if is_due else state
         state = self._in_passing(context, labelled) if self._is_pinned else self
         learners = tuple(each.aged(len(labelled.codes)) for each in learners)

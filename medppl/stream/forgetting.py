@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy.special import logsumexp
 
-from medppl.ep.beliefs import Belief
+from medppl.ep.beliefs import Belief, Joint
 from medppl.ep.sweeps import Labels
 from medppl.features.kernels import Rows
 from medppl.stream.memory import Kept, Memory
@@ -69,24 +69,21 @@ def learned(
     """
     n, after = len(labels.codes), []
     change = -np.expm1(-n / LABELS_BETWEEN_CHANGES) if len(learners) > 1 else 0.0
-    fresh = prior.condition(X, labels) if prior and change else None
+    fresh = _conditioned(prior, X, labels, True) if prior and change else None
     for learner in (each.aged(n) for each in learners):
-        belief, info = learner.belief, None
+        belief = learner.belief
         if prior and learner.lost:
-            belief = (
-                belief.faded(prior, 1 - learner.lost) if learner.lost < 1 - FORGOTTEN else prior
-            )
-        if n:
-            belief, info = belief.condition(X, labels)
-        if fresh and info:
-            stayed, changed = info.log_evidence, -np.inf
+            is_left = learner.lost < 1 - FORGOTTEN
+            belief = belief.faded(prior, 1 - learner.lost) if is_left else prior
+        belief, stayed = _conditioned(belief, X, labels, bool(change))
+        if fresh:
+            changed = -np.inf
             if learner.restarts:
-                stayed, changed = stayed + np.log1p(-change), fresh[1].log_evidence + np.log(change)
+                stayed, changed = stayed + np.log1p(-change), fresh[1] + np.log(change)
             if changed > stayed:
                 learner, belief = replace(learner, since=clock, lost=1.0), fresh[0]
-            learner = replace(
-                learner, log_weight=learner.log_weight + np.logaddexp(stayed, changed)
-            )
+            log_weight = learner.log_weight + np.logaddexp(stayed, changed)
+            learner = replace(learner, log_weight=log_weight)
         after.append(replace(learner, belief=belief))
     if not change:
         return tuple(after)
@@ -96,3 +93,13 @@ def learned(
     return tuple(
         replace(e, log_weight=float(np.log(w))) for e, w in zip(after, weights, strict=True)
     )
+
+
+def _conditioned(belief: Belief, X: Rows, labels: Labels, is_scored: bool) -> tuple[Belief, float]:
+    """The belief given a batch, and if that `is_scored`, the log evidence of its labels."""
+    if len(labels.codes) == 0:
+        return belief, 0.0
+    if isinstance(belief, Joint) and len(X) == labels.n_scores == labels.weights[0] == 1:
+        return belief.with_row(X[0], labels)
+    belief, info = belief.condition(X, labels)
+    return belief, info.log_evidence if is_scored else np.nan

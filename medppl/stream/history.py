@@ -6,7 +6,6 @@ import numpy as np
 import pandas as pd
 
 from medppl.ep.beliefs import Belief, Joint
-from medppl.features.encoding import MISSING
 from medppl.features.map import FeatureMap
 
 MAX_BATCHES = 500
@@ -44,15 +43,14 @@ def recorded_weights(features: FeatureMap, belief: Belief, width: int) -> np.nda
     found = np.full((2, len(belief.mean), 0 if features.basis else min(width, MAX_WEIGHTS)), np.nan)
     if not features.basis:
         encoding = features.encoding
-        count = np.searchsorted(encoding.source, MAX_WEIGHTS)
-        own = np.flatnonzero((encoding.block[:count] == 0) & (encoding.level[:count] != MISSING))
-        mean, variance = belief.mean[:, own], belief.variance[:, own]
-        if isinstance(belief, Joint) and len(mean) > 1:  # the softmax has no common level
+        own = encoding.unpooled[:MAX_WEIGHTS]
+        own = own if width <= MAX_WEIGHTS else own[encoding.source[own] < MAX_WEIGHTS]
+        if isinstance(belief, Joint) and len(belief.mean) > 1:  # the softmax has no common level
             picks = np.eye(features.rank + 1)[own]
             mean, variance = (each.T for each in belief.scores(picks).contrasts())
-        found[:, :, encoding.source[own]] = (
-            np.array([mean, np.sqrt(variance)]) * encoding.weight[own]
-        )
+        else:
+            mean, variance = belief.mean.take(own, 1), belief.variance.take(own, 1)
+        found[:, :, encoding.source[own]] = np.array([mean, variance**0.5]) * encoding.weight[own]
     return found
 
 

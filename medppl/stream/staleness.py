@@ -10,9 +10,12 @@ from medppl.features.map import FeatureMap
 from medppl.settings.prior import Prior
 from medppl.settings.sample import Sample
 from medppl.stream.context import GROWTH, Context
+from medppl.stream.memory import Memory
 
 PROBE_ROWS = 200
 STALE = 0.25  # in posterior sds
+# So many labels may pass without a look, if they are under 1% of all and each moved its score less.
+UNCHECKED_LABELS, SLIGHT = 16, 0.02
 
 
 def _nothing() -> np.ndarray:
@@ -68,7 +71,11 @@ class Anchor:
             or memory.n_rows >= GROWTH * self.n_rows
             or bool((memory.counts > self.due_counts).any())
             or memory.n_bytes > options.budget
-            or (len(self.probe) > 0 and self._error(belief, memory.n_rows) > STALE)
+            or (
+                len(self.probe) > 0
+                and _is_checked(memory)
+                and self._error(belief, memory.n_rows) > STALE
+            )
         )
 
     def _error(self, belief: Belief, n_rows: int) -> float:
@@ -94,6 +101,13 @@ class Anchor:
         bent = self.weights @ (self.variance * np.abs(new * (1 - new) - old * (1 - old)))
         shift = np.sqrt(belief.variance_of(missed @ self.probe) + from_prior)
         return float(max(shift, 3 * bent.sum() / self.mean.size))
+
+
+def _is_checked(memory: Memory) -> bool:
+    """Whether to look after the last batch. A look costs more than one row's update."""
+    last = memory.parts[-1]
+    step = min(1 + memory.n_labels // 128, UNCHECKED_LABELS)
+    return memory.n_labels % step < len(last.codes) or np.abs(last.optimism).max(initial=0) > SLIGHT
 
 
 def _chances(scores: np.ndarray) -> np.ndarray:

@@ -13,6 +13,7 @@ from sklearn.utils.validation import column_or_1d
 from medppl.tables import text
 
 MOST_CLASSES = 1000  # unless they are declared
+SHORT = 128
 
 
 def read_labels(y: Any, unlabeled: Any = "auto") -> tuple[np.ndarray, list[Any]]:
@@ -22,8 +23,8 @@ def read_labels(y: Any, unlabeled: Any = "auto") -> tuple[np.ndarray, list[Any]]
     """
     if y is None:
         raise ValueError("This classifier requires y to be passed, but the target y is None.")
-    codes, uniques = pd.factorize(_vector(y))
-    found, marker = as_list(uniques), None if _is_auto(unlabeled) else unlabeled
+    codes, found = _factorized(y)
+    marker = None if _is_auto(unlabeled) else unlabeled
     real = [code for code, label in enumerate(found) if not _is_blank(label, marker)]
     if len(real) == len(found):
         return codes, found
@@ -117,6 +118,20 @@ def _is_blank(label: Any, marker: Any) -> bool:
     return marker is not None and label == marker
 
 
+def _factorized(y: Any) -> tuple[np.ndarray, list[Any]]:
+    """`pandas.factorize`, whose overhead would be much of a short batch's time."""
+    is_plain = type(y) is list or (
+        type(y) is np.ndarray and y.ndim == 1 and y.dtype.kind in "biufU"
+    )
+    if is_plain and len(y) <= SHORT:
+        labels = y if isinstance(y, list) else y.tolist()
+        if set(map(type, labels)) <= {str, int, float, bool}:
+            place = {x: k for k, x in enumerate(x for x in dict.fromkeys(labels) if x == x)}
+            return np.array([place.get(x, -1) for x in labels], dtype=np.intp), list(place)
+    codes, uniques = pd.factorize(_vector(y))
+    return codes, as_list(uniques)
+
+
 def _vector(y: Any) -> np.ndarray:
     # NumPy would turn a nullable integer or boolean column into floats, and drop a mask.
     if np.ma.isMaskedArray(y) or not isinstance(getattr(y, "dtype", None), np.dtype):
@@ -133,6 +148,8 @@ def _vector(y: Any) -> np.ndarray:
 
 def _key(label: Any) -> Any:
     """One key for a moment or a duration, whatever its type and resolution."""
+    if type(label) in (str, int, float):
+        return label
     if isinstance(label, np.datetime64 | dt.date):
         return pd.Timestamp(label)
     return pd.Timedelta(label) if isinstance(label, np.timedelta64) else label
