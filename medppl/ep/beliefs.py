@@ -4,7 +4,7 @@ Three forms share an interface. They differ only in how much of the covariance t
 """
 
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Protocol, Self
 
 import numpy as np
@@ -213,8 +213,8 @@ class ByClass:
         info = _propagate(self, ByScore(labels.margin, spaces), X, labels, start, tolerance)
         pulls = info.mean.coefficients.T @ A
         shifts = [h - (B @ h) @ B for h, B in zip(pulls, self.explained, strict=True)]
-        taus = info.spread.tau.T
-        explained = (_explained(B, A, tau) for B, tau in zip(self.explained, taus, strict=True))
+        roots = info.spread.roots if isinstance(spaces[0], AmongRows) else [None] * len(shifts)
+        explained = map(partial(_explained, A), self.explained, info.spread.tau.T, roots)
         return ByClass(self.mean + np.array(shifts) @ self.root.T, self.root, (*explained,)), info
 
     def widened(self, sds: np.ndarray) -> "ByClass":
@@ -307,13 +307,18 @@ def _with_zeros(rows: np.ndarray, count: int) -> np.ndarray:
     return np.hstack([rows[:, :-1], np.zeros((len(rows), count)), rows[:, -1:]])
 
 
-def _explained(B: np.ndarray, A: np.ndarray, tau: np.ndarray) -> np.ndarray:
-    """B with the Kalman downdate for whitened rows A that gain precisions τ."""
-    if np.count_nonzero(tau) > A.shape[1]:
+def _explained(
+    A: np.ndarray, B: np.ndarray, tau: np.ndarray, root: np.ndarray | None
+) -> np.ndarray:
+    """B with the Kalman downdate for whitened rows A that gain precisions τ.
+
+    `root` is that of (K + diag 1/τ)⁻¹ among the rows with τ > 0, if it is known.
+    """
+    rows, noise = A[tau > 0], 1 / tau[tau > 0]
+    if root is None and len(rows) > A.shape[1]:  # fewer rows with the same precision
         values, vectors = np.linalg.eigh(weighted_gram(A, tau))
-        rows = (vectors * np.sqrt(values.clip(0))).T
-    else:
-        rows = A[tau > 0] * np.sqrt(tau[tau > 0, None])
-    reach = rows - (rows @ B.T) @ B
-    B = np.vstack([B, inverse_root(add_diagonal(reach @ rows.T, 1.0)).T @ reach])
+        rows, noise = (vectors * np.sqrt(values.clip(0))).T, np.ones(len(values))
+    reach = rows - (rows @ B.T) @ B if len(B) else rows
+    root = inverse_root(add_diagonal(reach @ rows.T, noise)) if root is None else root
+    B = np.vstack([B, times_root(reach.T, root).T])
     return np.asarray(np.linalg.qr(B, mode="r")) if len(B) > 2 * B.shape[1] else B

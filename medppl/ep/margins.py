@@ -14,7 +14,8 @@ from scipy.special import erfcx, expit, ndtr, ndtri
 # The logistic distribution is a scale mixture of normals. These four, fitted to its CDF by least
 # squares, are within 1e-5 of it.
 SHARES = np.array([0.10975669, 0.46052614, 0.36983903, 0.05987814])
-VARIANCES = np.array([0.98126188, 1.43720084, 2.11180644, 3.1203096]) ** 2
+VARIANCES = np.array([0.98126188, 1.43720084, 2.11180644, 3.1203096])[:, None] ** 2
+HEIGHTS = SHARES / np.sqrt(2 * np.pi)
 
 
 class Cavity(NamedTuple):
@@ -106,9 +107,8 @@ class TwoClassMargin(Margin):
 
     def match(self, cavity: Cavity, codes: np.ndarray) -> Match:
         (m, v), size = cavity, cavity.mean.shape[1]
-        y = np.where(codes[:, None] == (np.arange(size) if size > 1 else 1), 1.0, -1.0)
-        found = self.averaged((y * m).ravel(), v.ravel())
-        log_z, slope, bend = (each.reshape(m.shape) for each in found)
+        y = 2.0 * (codes[:, None] == np.arange(size) if size > 1 else codes[:, None]) - 1
+        log_z, slope, bend = self.averaged(y * m, v)
         shrink = np.maximum(1 - (freedom := v * bend), 1e-12)
         sites = Sites(np.maximum(bend / shrink, 1e-100), y * slope / shrink, m)
         return Match(log_z.sum(axis=1), freedom.sum(axis=1), sites)
@@ -118,20 +118,19 @@ class Logistic(TwoClassMargin):
     """γ ~ Logistic(0, 1/C), so P(y | f) = σ(Cyf), which is normalised over y."""
 
     def averaged(self, m: np.ndarray, v: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        flipped, offset, sd, z = self._terms(m, v)
-        total = SHARES @ ndtr(z)
-        density = np.exp(-z * z / 2) / (sd * np.sqrt(2 * np.pi))
-        slope = SHARES @ density / total
-        bend = SHARES @ (density * z / sd) / total + slope**2
-        slope = np.where(flipped, 1 - slope, slope)
-        return offset + np.log(total), self.C * slope, self.C**2 * np.maximum(bend, 0)
+        offset, scale, z = self._terms(m.ravel(), v.ravel())
+        total, density = SHARES.dot(ndtr(z)), np.exp(-0.5 * z * z) * scale
+        slope = HEIGHTS.dot(density) / total
+        bend = np.maximum(HEIGHTS.dot(density * z * scale) / total + slope * slope, 0)
+        found = offset + np.log(total), self.C * np.abs((offset < 0) - slope), self.C**2 * bend
+        return found[0].reshape(m.shape), found[1].reshape(m.shape), found[2].reshape(m.shape)
 
     def probabilities(self, scores: Cavity) -> np.ndarray:
         """Both classes' probabilities, averaged over the score."""
         m = scores.mean[:, 0]
-        _, offset, _, z = self._terms(-np.abs(m), scores.spread[:, 0])
-        rarer = np.exp(offset) * (SHARES @ ndtr(z))
-        return np.where((m > 0)[:, None] == [False, True], 1 - rarer[:, None], rarer[:, None])
+        offset, _, z = self._terms(-np.abs(m), scores.spread[:, 0])
+        rarer = np.exp(offset) * SHARES.dot(ndtr(z))
+        return np.abs(np.array([m <= 0, m > 0]) - rarer).T
 
     def quantiles(self, scores: Cavity, levels: list[float]) -> np.ndarray:
         """Quantiles of each class's probability, with axes (level, row, class)."""
@@ -139,11 +138,13 @@ class Logistic(TwoClassMargin):
         return expit(self.C * (scores.mean * [-1, 1] + reach))
 
     def _terms(self, m: np.ndarray, v: np.ndarray) -> tuple[np.ndarray, ...]:
-        """Z is exp(offset) Σ share · Φ(z). Far left, Z(m, v) = exp(m + v/2) Z(−m − v, v)."""
-        m, v = self.C * m, self.C**2 * v
-        offset = np.minimum(m + v / 2, 0)
-        sd = np.sqrt(VARIANCES[:, None] + v)
-        return offset < 0, offset, sd, np.maximum((m - 2 * offset) / sd, -35)
+        """Z is exp(offset) Σ share · Φ(z), and z is m times `scale`.
+
+        Far left, where the offset is below 0, Z(m, v) = exp(m + v/2) Z(−m − v, v).
+        """
+        m, v = (m, v) if self.C == 1 else (self.C * m, self.C**2 * v)
+        offset, scale = np.minimum(m + 0.5 * v, 0), 1 / np.sqrt(VARIANCES + v)
+        return offset, scale, np.maximum((m - 2 * offset) * scale, -35)
 
 
 class Hinge(TwoClassMargin):
@@ -163,4 +164,4 @@ class Hinge(TwoClassMargin):
         total = met + violated
         slope = self.C * violated / total
         bend = np.maximum(self.C / (sd * total) - slope * (self.C * met / total), 0)
-        return np.full(len(m), np.nan), slope, bend  # no likelihood, so no evidence
+        return np.full(m.shape, np.nan), slope, bend  # no likelihood, so no evidence

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from medppl.algebra.linalg import conjugate_gradients, row_blocks, weighted_gram
-from medppl.algebra.spaces import Factor, Smoother, Space, narrowed
+from medppl.algebra.spaces import AmongRows, Factor, Smoother, Space, narrowed
 from medppl.algebra.wide import WideRows
 from medppl.ep.margins import Cavity, Margin
 
@@ -104,7 +104,7 @@ class ByScore(Solver):
         return separately(factors, tau, own, smooth)
 
     def guess(self, curvature: np.ndarray, cavity: np.ndarray) -> Spread | None:
-        if not self.margin.ties_scores:
+        if not (self.margin.ties_scores or isinstance(self.spaces[0], AmongRows)):
             return None
         tau = self.margin.separate(curvature)
         return Spread(tau, cavity / (1 + tau * cavity), cavity, np.nan, (), self._guide(curvature))

@@ -15,6 +15,8 @@ TOLERANCE = 0.02  # how far a sweep may still move the scores, in their own sds
 MAX_SWEEPS = 300
 DEAR_ORDER = 150  # a factorisation of this order costs more than several sweeps without one
 SETTLED = 0.15  # a move, in sds, after which the curvature changes little more
+# Changes in single sites mostly cancel in a variance, so they may come to several tolerances.
+CANCELLING, STALE = 6, 0.3
 TRUSTED = 3.0  # the longest step that is taken unchecked, in log odds or in a cavity's sds
 
 Arrays = TypeVar("Arrays", Sites, Mean)
@@ -65,6 +67,11 @@ class Info:
     @cached_property
     def matched(self) -> Match:
         return self.labels.margin.match(self.cavity, self.labels.codes)
+
+    @property
+    def resumed(self) -> Start:
+        """The start of a run on the same labels under another prior."""
+        return Start(self.cavity, self.matched.sites, True)
 
     @property
     def freedom(self) -> float:
@@ -124,8 +131,7 @@ def propagate(
             step = (mean.scores - last.mean.scores) / (np.sqrt(spread.variance + 1e-300) * damping)
             # Quasi-random averages are a little rough, and can keep a long run from settling.
             move, enough = np.sqrt(np.mean(step**2)), tolerance * max(sweep / 40, 1)
-            # Changes in single sites mostly cancel in a variance.
-            is_stale = is_dear and _change(factorised, info) ** 2 > enough
+            is_stale = is_dear and _change(factorised, info) > min(CANCELLING * enough, STALE)
             if move <= enough and not (is_stale or (is_dear and is_fresh)):
                 return info
             is_due |= is_stale and move <= max(SETTLED, enough)

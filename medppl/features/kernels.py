@@ -45,6 +45,11 @@ def stretched(X: Rows, scales: np.ndarray | float) -> Rows:
     return X * scales
 
 
+def _both_stretched(A: Rows, B: Rows, scales: np.ndarray | float) -> tuple[Rows, Rows]:
+    """One array twice if they are one, since its product with itself takes half the time."""
+    return (first := stretched(A, scales)), first if A is B else stretched(B, scales)
+
+
 class Kernel(ABC):
     """The prior covariance k(a, b) of the scores of two rows."""
 
@@ -82,7 +87,7 @@ class Linear(Kernel):
     sd: np.ndarray | float
 
     def __call__(self, A: Rows, B: Rows) -> np.ndarray:
-        return dot(stretched(A, self.sd**2), B)
+        return dot(*_both_stretched(A, B, self.sd))
 
     def diagonal(self, X: Rows) -> np.ndarray:
         return row_norms(stretched(X, self.sd))
@@ -97,11 +102,10 @@ class RBF(Kernel):
     relevance: np.ndarray | float = 1.0
 
     def __call__(self, A: Rows, B: Rows) -> np.ndarray:
-        scales, top = np.sqrt(self.gamma) * self.relevance, 2 * np.log(self.sd)
-        A, B = stretched(A, scales), stretched(B, scales)
-        gram = dot(2 * A, B)
-        gram -= row_norms(A)[:, None]
-        gram += top - row_norms(B)
+        A, B = _both_stretched(A, B, np.sqrt(2 * self.gamma) * self.relevance)
+        gram, top = dot(A, B), 2 * np.log(self.sd)
+        gram -= row_norms(A)[:, None] / 2
+        gram += top - row_norms(B) / 2
         return np.exp(np.clip(gram, top - 100, top, out=gram), out=gram)  # denormals are slow
 
     def diagonal(self, X: Rows) -> np.ndarray:

@@ -10,6 +10,13 @@ from medppl.features.basis import Basis
 from medppl.features.encoding import Encoding
 from medppl.features.kernels import Rows, dense
 
+MAX_FEATURE_ENTRIES = 2**27
+
+
+def affordable_rank(n_rows: int, max_rank: int) -> int:
+    """How far a basis may grow, if the features of this many rows are to be held at once."""
+    return min(max_rank, max(MAX_FEATURE_ENTRIES // max(n_rows, 1), 100))
+
 
 @dataclass(frozen=True, eq=False)
 class FeatureMap:
@@ -70,10 +77,10 @@ class FeatureMap:
             return np.zeros(columns.shape[0])
         return self.basis.missed(columns, features[:, len(self.explicit) : -1])
 
-    def unseen_variance(self, X: Rows) -> np.ndarray | float:
+    def unseen_variance(self, X: Rows) -> np.ndarray:
         """The prior variance of the effects of each row's new levels and first gaps."""
         if (unseen := self.encoding.unseen(X)) is None:
-            return 0.0
+            return np.zeros(X.shape[0])
         sd = np.zeros(X.shape[1])
         sd[self.encoding.source] = self.unseen_sd[self.encoding.block]
         return unseen @ sd**2

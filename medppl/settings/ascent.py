@@ -10,12 +10,11 @@ ROUGH = 0.1  # EP's tolerance at each step
 
 
 class Slope(NamedTuple):
-    """The log evidence at h, its gradient, and a rough guess at its curvature in each setting.
+    """The log evidence's gradient at h, and a rough guess at its curvature in each setting.
 
     A step that promises under `least_gain` nats is not worth taking.
     """
 
-    log_evidence: float
     gradient: np.ndarray
     curvature: np.ndarray
     least_gain: float
@@ -27,9 +26,10 @@ def ascend(
     sd: np.ndarray,
     lowest: np.ndarray | float = -np.inf,
     start: np.ndarray | None = None,
-) -> tuple[np.ndarray, float]:
-    """The mode of evidence(h) · N(h; centre, sd²) and its log height. A zero sd fixes a setting,
-    and none falls below `lowest`.
+) -> np.ndarray:
+    """The mode of evidence(h) · N(h; centre, sd²), which is the last h that `evidence` is given.
+
+    A zero sd fixes a setting, and none falls below `lowest`.
 
     This is BFGS without a line search: each value costs an EP run, which the next one resumes, so
     values are too rough and too dear for one.
@@ -41,7 +41,7 @@ def ascend(
     before = None
     for _ in range(MAX_STEPS):
         found = evidence(h := centre + sd * z)
-        height, gradient = found.log_evidence - z @ z / 2, sd * found.gradient - z
+        gradient = sd * found.gradient - z
         gradient[(z <= floor) & (gradient < 0)] = 0
         if before and (pair := (z - before[0], before[1] - gradient))[0] @ pair[1] > 0:
             steps.append(pair)
@@ -50,7 +50,7 @@ def ascend(
             break
         # No scale changes by more than a factor e at once, where EP could not resume.
         before, z = (z, gradient), np.maximum(z + step / max(np.abs(sd * step).max(), 1), floor)
-    return h, float(height)
+    return h
 
 
 def _newton_step(

@@ -1,47 +1,37 @@
 """The evidence of a sample's labels as a function of their scores' prior covariance K."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
 from medppl.algebra.spaces import AmongRows
 from medppl.ep.margins import Cavity
 from medppl.ep.solvers import ByScore
-from medppl.ep.sweeps import Start, propagate
+from medppl.ep.sweeps import Info, Start, propagate
 from medppl.settings.ascent import ROUGH, Slope, ascend
 from medppl.settings.sample import Sample
 
 
-class Found(NamedTuple):
-    """d(log evidence) = ½ tr(Q dK), with Q = `sensitivity`. `freedom` counts effective weights."""
-
-    log_evidence: float
-    sensitivity: np.ndarray
-    freedom: float
-
-
 @dataclass
 class Evidence:
-    """A function of K that resumes EP from its last call's `cavity`."""
+    """EP on a sample, for one K after another. Each run resumes from the `last`."""
 
     sample: Sample
     prior_mean: np.ndarray
-    cavity: Cavity | None = None
+    last: Info | None = None
 
-    def __call__(self, gram: np.ndarray) -> Found:
-        labels, mean = self.sample.labels, np.tile(self.prior_mean[:, None], self.sample.n_scores)
-        start = Start.at(self.cavity or Cavity(mean, np.ones_like(mean)), labels)
-        info = propagate(ByScore(labels.margin, [AmongRows(gram)]), mean, labels, start, ROUGH)
-        self.cavity, spread, alpha = info.cavity, info.spread, info.mean.coefficients
+    def sensitivity(self, gram: np.ndarray) -> tuple[np.ndarray, float]:
+        """Q, with d(log evidence) = ½ tr(Q dK) at K = `gram`; and the effective count of weights.
 
-        # Q = Σ over classes of ααᵀ − (K + diag 1/τ)⁻¹, with α = K⁻¹ · mean.
-        sensitivity = alpha @ alpha.T
+        Q = Σ over classes of ααᵀ − (K + diag 1/τ)⁻¹, with α = K⁻¹ · mean.
+        """
+        info = self._run(gram)
+        Q, spread = info.mean.coefficients @ info.mean.coefficients.T, info.spread
         share = info.freedom / (np.vdot(spread.tau, spread.variance) + 1e-100)
         for tau, root in zip(spread.tau.T, spread.roots, strict=True):
             used = np.ix_(*[np.flatnonzero(tau)] * 2) if len(root) < len(tau) else ...
-            sensitivity[used] -= share * (root @ root.T)
-        return Found(info.log_evidence, sensitivity, info.freedom)
+            Q[used] -= share * (root @ root.T)
+        return Q, info.freedom
 
     @property
     def least_gain(self) -> float:
@@ -54,14 +44,15 @@ class Evidence:
         """The best s for K = s² · gram + fixed, where log s has this hyperprior; and its height."""
 
         def slope(h: np.ndarray) -> Slope:
-            found = self(fixed + (part := np.exp(2 * h[0]) * gram))
-            gradient = np.vdot(found.sensitivity, part)
-            return Slope(
-                found.log_evidence,
-                np.array([gradient]),
-                np.array([found.freedom / 2]),
-                self.least_gain,
-            )
+            Q, freedom = self.sensitivity(fixed + (part := np.exp(2 * h[0]) * gram))
+            return Slope(np.array([np.vdot(Q, part)]), np.array([freedom / 2]), self.least_gain)
 
-        h, height = ascend(slope, np.log([median]), np.array([sd]))
-        return float(np.exp(h[0])), height
+        best = float(np.exp(ascend(slope, np.log([median]), np.array([sd]))[0]))
+        assert self.last
+        return best, self.last.log_evidence - (np.log(best / median) / sd if sd else 0) ** 2 / 2
+
+    def _run(self, gram: np.ndarray) -> Info:
+        labels, mean = self.sample.labels, np.tile(self.prior_mean[:, None], self.sample.n_scores)
+        start = self.last.resumed if self.last else Start.at(Cavity(mean, 0 * mean + 1), labels)
+        self.last = propagate(ByScore(labels.margin, [AmongRows(gram)]), mean, labels, start, ROUGH)
+        return self.last

@@ -5,7 +5,6 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from medppl.ep.margins import Cavity
 from medppl.features.encoding import Encoding
 from medppl.features.kernels import (
     RBF,
@@ -34,11 +33,11 @@ LOCAL_LINEAR, LOCAL_INVERSE_WIDTH = (0.3, 0.5), (2, 1)
 
 
 class Chosen(NamedTuple):
-    """The kernel, the prior sd of an effect in each block, and EP's cavities on the sample."""
+    """The kernel, the prior sd of an effect in each block, and the evidence, as it ended."""
 
     kernel: Kernel
     scales: np.ndarray
-    cavity: Cavity | None
+    evidence: Evidence
 
 
 def choose_kernel(
@@ -72,7 +71,7 @@ def choose_kernel(
             )
         amplitude = evidence.of_amplitude(gram, fixed, *AMPLITUDE)[0]
     scales = np.full(encoding.block.max() + 1, amplitude * np.sqrt(gamma))
-    return Chosen(scaled(amplitude / unit), scales, evidence.cavity)
+    return Chosen(scaled(amplitude / unit), scales, evidence)
 
 
 def _rbf(
@@ -115,7 +114,7 @@ def _rbf(
     def slope(h: np.ndarray) -> Slope:
         curved, straight = parts(h)
         gram, flat = curved(X, X), straight(X, X)
-        log_evidence, Q, freedom = evidence(gram + flat + fixed)
+        Q, freedom = evidence.sensitivity(gram + flat + fixed)
         if by_column:
             by_block = np.bincount(block, straight.sd**2 * np.einsum("ij,ij->j", X, Q @ X))
         else:
@@ -130,13 +129,13 @@ def _rbf(
         each = np.bincount(source, apart) if by_column else np.zeros(0)
         gradient = np.r_[totals.sum(), apart.sum(), by_block, each]
         shares = np.r_[1 / 4, 1, [1 / 10] * n_blocks, np.ones(n_columns) / max(n_columns, 1)]
-        return Slope(log_evidence, gradient, freedom * shares, evidence.least_gain)
+        return Slope(gradient, freedom * shares, evidence.least_gain)
 
     h = np.log(median)
     lowest = np.where(is_local & (np.arange(len(h)) == 1), h, -np.inf)
     if len(evidence.sample):
         start = h - np.log(2) * (np.arange(len(h)) == 1)  # too narrow a kernel has no slope
-        h = ascend(slope, h, sd, lowest, start)[0]
+        h = ascend(slope, h, sd, lowest, start)
     curved, straight = parts(h)
     scales = np.exp(h[linear])[np.arange(block.max() + 1) % n_blocks]
-    return Chosen(curved + straight, scales, evidence.cavity)
+    return Chosen(curved + straight, scales, evidence)

@@ -63,29 +63,26 @@ def choose_scales(
     if not (sd.any() and len(sample)):
         return np.exp(centre), cavity
 
+    is_sparse, labels = sparse.issparse(features), sample.labels
+    tolerance = ROUGH if is_sparse else TOLERANCE / (4 if sample.n_scores == 1 else 1)
+
+    def by_block(values: np.ndarray) -> np.ndarray:
+        return np.bincount(block[free], values.sum(axis=0)[free], len(sd))
+
     def evidence(h: np.ndarray) -> Slope:
         nonlocal cavity
         sds = given.sd.copy()
         sds[free] = np.exp(h)[block[free]]
-        root = sds if sparse.issparse(features) else np.diag(sds)
-        prior = prior_belief(given.mean, root, sample.labels)
-        belief, info = prior.condition(
-            features,
-            sample.labels,
-            cavity,
-            ROUGH if sparse.issparse(features) else TOLERANCE / (4 if sample.n_scores == 1 else 1),
-        )
-        cavity = info.cavity
-        learned = 1 - belief.variance / sds**2
-        learned *= info.freedom / (learned.sum() + 1e-100)
-        slope, curvature = (
-            np.bincount(block[free], x.sum(axis=0)[free], len(h))
-            for x in (belief.mean**2 / sds**2 - learned, 2 * learned**2)
-        )
+        prior = prior_belief(given.mean, sds if is_sparse else np.diag(sds), labels)
+        belief, info = prior.condition(features, labels, cavity, tolerance if cavity else ROUGH)
+        cavity, left, size = info.cavity, belief.variance / sds**2, (belief.mean / sds) ** 2
+        learned = (1 - left) * info.freedom / (np.sum(1 - left) + 1e-100)
+        length, count = by_block(size), by_block(learned)
+        # Far from the top the slope is more nearly linear in log(length / count) than in itself.
+        curvature = 2 * by_block(learned**2) * np.sqrt((length + 1) / (count + 1))
         # A step δ pulls on the weights by 2δμ/s², and promises δ²/2 times the curvature.
-        moved = np.sum((belief.mean**2 * belief.variance / sds**4)[:, free]) + 1e-9
+        moved = by_block(size * left).sum() + 1e-9
         least_gain = min(PRECISION**2 * (1 + curvature.sum()) / (8 * moved), 0.1)
-        least_gain = len(sample) / 2000 if sparse.issparse(features) else least_gain
-        return Slope(info.log_evidence, slope, curvature, least_gain)
+        return Slope(length - count, curvature, len(sample) / 2000 if is_sparse else least_gain)
 
-    return np.exp(ascend(evidence, centre, sd, lowest, start)[0]), cavity
+    return np.exp(ascend(evidence, centre, sd, lowest, start)), cavity

@@ -12,6 +12,7 @@ import numpy as np
 from scipy import sparse
 
 from medppl.ep.beliefs import Belief, Joint
+from medppl.ep.margins import Cavity
 from medppl.ep.response import with_response
 from medppl.ep.sweeps import Info, Labels
 from medppl.features.kernels import Rows
@@ -157,8 +158,9 @@ class Conditioned(State):
             return None
         rows = np.empty(len(likelihood.sample), dtype=int)
         rows[likelihood.place] = likelihood.rows
-        scores = self._scores(self.belief, self.context.memory.kept.rows[rows])
-        return Guess(self.features.unseen_sd, scores)
+        kept = self.context.memory.kept
+        mean, spread = self._scores(self.belief, kept.rows[rows])
+        return Guess(self.features.unseen_sd, Cavity(mean - kept.optimism[rows], spread))
 
     def _in_passing(self, context: Context, labelled: Kept) -> Self:
         """Condition on the batch alone, with the settings as they are."""

@@ -7,8 +7,8 @@ import numpy as np
 
 from medppl.features.encoding import Encoding
 from medppl.features.kernels import stack
+from medppl.settings.choice import Choice, choose_prior
 from medppl.settings.options import Options
-from medppl.settings.prior import Choice, choose_prior
 from medppl.settings.sample import Sample
 from medppl.settings.scales import Guess
 from medppl.stream.memory import Memory

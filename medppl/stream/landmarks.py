@@ -8,9 +8,8 @@ from medppl import checks
 from medppl.algebra.gaussian import Gaussian
 from medppl.ep.beliefs import widened_root
 from medppl.features.kernels import Rows
-from medppl.features.map import FeatureMap
+from medppl.features.map import FeatureMap, affordable_rank
 from medppl.med.posterior import MEDPosterior
-from medppl.settings.prior import MAX_FEATURE_ENTRIES
 
 UNLABELLED_RANK = 256  # past this, unlabelled landmarks would only crowd out labelled ones
 
@@ -31,7 +30,7 @@ def make_room(
     if not features.basis:
         return features, posteriors
     n, rank = labelled.shape[0], features.rank
-    budget = min(max_rank, max(MAX_FEATURE_ENTRIES // max(n, 1), 100))
+    budget = affordable_rank(n, max_rank)
     remedy = "Lower max_rank, or pass the rows to partial_fit in smaller batches."
     checks.fits("This batch's features", (n, max(budget, min(rank, max_rank))), remedy)
     means, root = np.array([each.mean for each in posteriors]), posteriors[0].gaussian.root

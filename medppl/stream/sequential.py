@@ -21,7 +21,8 @@ from medppl.features.kernels import Rows, stack
 from medppl.features.map import FeatureMap
 from medppl.med.batch import Batch
 from medppl.med.posterior import MEDPosterior, update_each
-from medppl.settings.prior import Graph, graph_rows
+from medppl.settings.choice import graph_rows
+from medppl.settings.prior import Graph
 from medppl.settings.sample import Sample, fair_shares, spread_out
 from medppl.settings.smoothing import GRAPH_ROWS, Smoothing
 from medppl.stream.calibration import Calibration

@@ -20,6 +20,8 @@ from medppl.stream.memory import Arrivals, Kept
 from medppl.tables.labels import as_list, positions
 from medppl.tables.schema import Schema
 
+LINKS = Logistic(), Softmax()
+
 
 class Reference(NamedTuple):
     """Kept rows with the log odds that they have without their own labels, and the class balance.
@@ -118,7 +120,7 @@ class State(ABC):
     @property
     def link(self) -> Logistic | Softmax:
         """From log odds to probabilities."""
-        return Logistic() if len(self.classes) == 2 else Softmax()
+        return LINKS[len(self.classes) > 2]
 
     def mean_scores(self, X: Rows) -> np.ndarray:
         """E[f(x)] for each row."""
@@ -127,16 +129,14 @@ class State(ABC):
     def scores(self, X: Rows) -> Cavity:
         """The distribution of f(x) for each row, with the variance that the weights leave out."""
         parts = [self._scores(self.moments, X[block]) for block in self.features.blocks(X)]
-        return (
-            parts[0] if len(parts) == 1 else Cavity(*map(np.concatenate, zip(*parts, strict=True)))
-        )
+        return Cavity(*map(np.concatenate, zip(*parts, strict=True)))
 
     def missed(self, X: Rows, columns: Rows, features: Rows) -> np.ndarray:
         """The variance of each score that no weight stands for, given X encoded and its φ."""
-        outside = self.features.outside_basis(columns, features)
-        return self.features.unseen_variance(X) + (
-            self.detail(outside) if outside.any() else outside
-        )
+        unseen = self.features.unseen_variance(X)
+        if not self.features.basis:
+            return unseen
+        return unseen + self.detail(self.features.outside_basis(columns, features))
 
     def log_odds(self, scores: Cavity) -> Cavity:
         """The distribution of the log odds that goes with that of the scores."""
@@ -162,8 +162,9 @@ class State(ABC):
         """The posterior's mean probabilities; or without a likelihood, the calibration's."""
         if self.calibration:
             return self.chances(self.mean_scores(X))
-        parts = (self._scores(self.belief, X[block]) for block in self.features.blocks(X))
-        return np.concatenate([self.link.probabilities(self.log_odds(each)) for each in parts])
+        if len(blocks := self.features.blocks(X)) > 1:
+            return np.concatenate([self.probabilities(X[block]) for block in blocks])
+        return self.link.probabilities(self.log_odds(self._scores(self.belief, X)))
 
     def reference(self) -> Reference:
         """What `adapt` matches new rows to."""

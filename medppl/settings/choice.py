@@ -1,0 +1,159 @@
+"""The features and the prior of their weights, with every setting that is "auto" chosen."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from medppl import checks
+from medppl.algebra.linalg import row_blocks
+from medppl.ep.margins import Cavity
+from medppl.features.basis import Basis
+from medppl.features.encoding import Encoding
+from medppl.features.kernels import Kernel, Rows, stack
+from medppl.features.map import FeatureMap, affordable_rank
+from medppl.settings.evidence import Evidence
+from medppl.settings.given import Given, given_priors
+from medppl.settings.kernel import choose_kernel
+from medppl.settings.options import Options
+from medppl.settings.prior import Graph, Prior
+from medppl.settings.sample import Sample, spread_out
+from medppl.settings.scales import Guess, choose_scales
+from medppl.settings.smoothing import GRAPH_ROWS, Scores, Smoothing, choose_smoothing
+from medppl.tables.schema import Schema
+
+INTERCEPT_SD = 5.0  # in log odds, which allows for an outcome as rare as 1 in 20,000
+JUDGED_ROWS = 500  # a kernel's settings cost the cube of this
+
+
+class Choice(NamedTuple):
+    """The features, the prior before smoothing, and a guess at the sample's cavities, if any."""
+
+    features: FeatureMap
+    prior: Prior
+    cavity: Cavity | None
+
+
+def choose_prior(
+    schema: Schema,
+    encoding: Encoding,
+    sample: Sample,
+    unlabelled: Rows,
+    n_rows: int,
+    options: Options,
+    guess: Guess | None,
+) -> Choice:
+    """The settings of the highest evidence under the logistic likelihood.
+
+    `unlabelled` are encoded rows in random order, which with the sample stand for `n_rows` in all.
+    """
+    given = given_priors(options.priors, schema, encoding)
+    if np.isnan(given.sd[-1]):
+        given.sd[-1] = options.intercept_sd or INTERCEPT_SD
+    needs_basis = options.kernel != "linear" or len(encoding) > options.widest
+    may_smooth = options.beta is None and (
+        unlabelled.shape[0] > max(2 * options.n_neighbors, min(len(sample), JUDGED_ROWS) / 2)
+        and len(np.unique(sample.codes)) > 1
+        # The graph's rows must all be in the basis, where they would crowd out so many labels.
+        and not (needs_basis and len(sample) > options.max_rank / 2)
+    )
+    can_stay_sparse = encoding.is_sparse and options.kernel == "linear"
+    if not (may_smooth or options.beta) and (
+        not needs_basis or (can_stay_sparse and options.margin == "logistic")
+    ):
+        return _linear(encoding, sample, given, options, guess)
+
+    labelled = sample.columns[spread_out(len(sample))[: max(2 * options.max_rank, GRAPH_ROWS)]]
+    judged = sample.judged(int(np.clip(len(sample) // 5, JUDGED_ROWS, 2 * JUDGED_ROWS)))
+    if needs_basis:
+        typical = stack([labelled[:JUDGED_ROWS], unlabelled[:JUDGED_ROWS]])
+        choice, evidence = _curved(encoding, sample, judged, typical, given, options)
+    else:
+        choice, evidence = _linear(encoding, sample, given, options, guess), None
+    (features, prior, cavity), found, joined = choice, None, labelled[:0]
+    if options.beta:
+        found, joined = Smoothing("L", options.beta), graph_rows(labelled, unlabelled)
+    elif may_smooth:
+        own = labelled if needs_basis else judged.columns
+        most = min(GRAPH_ROWS, options.max_rank) if needs_basis else GRAPH_ROWS
+        joined = stack([own, unlabelled])[:most]
+        evidence = Evidence(judged, np.zeros(len(judged)), evidence.last if evidence else None)
+        found = _smoothing(choice, evidence, joined[own.shape[0] :], options)
+
+    max_rank = affordable_rank(len(sample), options.max_rank)
+    grown = features.grown(labelled, max_rank)
+    grown = grown.grown(unlabelled, max_rank) if found else grown
+    prior = prior.widened(np.ones(grown.rank - features.rank))
+    if not found:
+        return Choice(grown, prior, cavity)
+    graph = Graph.over(joined, found, n_rows if options.beta else 0, options, grown.rank)
+    prior = replace(prior.scaled(found.gain, prior.sd[-1]), graph=graph)
+    return Choice(replace(grown, unseen_sd=found.gain * grown.unseen_sd), prior, None)
+
+
+def graph_rows(labelled: Rows, unlabelled: Rows) -> Rows:
+    """At most GRAPH_ROWS of the rows, which come in random order."""
+    room = max(GRAPH_ROWS - unlabelled.shape[0], JUDGED_ROWS)
+    return stack([labelled[:room], unlabelled])[:GRAPH_ROWS]
+
+
+def _linear(
+    encoding: Encoding, sample: Sample, given: Given, options: Options, guess: Guess | None
+) -> Choice:
+    size = len(encoding) + 1
+    if not encoding.is_sparse:
+        checks.fits("The covariance with its workspace", (5, size, size), "Lower max_rank.")
+    rows = FeatureMap(encoding, np.zeros(0)).of_encoded(sample.columns)
+    scales, cavity = choose_scales(rows, sample, encoding.block, given, options.prior_sd, guess)
+    sd = np.where(np.isnan(given.sd), np.append(scales[encoding.block], 0), given.sd)
+    return Choice(FeatureMap(encoding, scales), Prior(given.mean, sd), cavity)
+
+
+def _curved(
+    encoding: Encoding,
+    sample: Sample,
+    judged: Sample,
+    typical: Rows,
+    given: Given,
+    options: Options,
+) -> tuple[Choice, Evidence]:
+    """A kernel with an empty basis, and the evidence of the judged rows that chose it."""
+    shape = (5, options.max_rank, options.max_rank)
+    checks.fits("The covariance with its workspace", shape, "Lower max_rank.")
+    if typical.shape[0] == 0:  # every row so far has a class weight of zero
+        typical = np.zeros((1, len(encoding)))
+    kernel, scales, evidence = choose_kernel(judged, typical, encoding, given, options)
+    own = np.flatnonzero(~np.isnan(given.sd))
+    features = FeatureMap(encoding, scales, Basis(kernel, typical[:0], np.zeros((0, 0))), own[:-1])
+    cavity = _extrapolated(evidence, kernel, given.sd[-1], sample)
+    return Choice(features, Prior(given.mean[own], given.sd[own]), cavity), evidence
+
+
+def _extrapolated(
+    evidence: Evidence, kernel: Kernel, intercept_sd: float, sample: Sample
+) -> Cavity | None:
+    """A guess at the sample's cavities, from the fit to the judged rows."""
+    if not evidence.last:
+        return None
+    cavity, alpha = evidence.last.cavity, evidence.last.mean.coefficients
+    mean = np.zeros((len(sample), sample.n_scores))
+    if cavity.mean.shape == mean.shape:
+        return cavity
+    if alpha.shape[1] == sample.n_scores:
+        for block in row_blocks(len(sample), len(alpha)):
+            gram = kernel(sample.columns[block], evidence.sample.columns)
+            mean[block] = gram @ alpha + intercept_sd**2 * alpha.sum(axis=0)
+    return Cavity(mean, np.full(mean.shape, np.median(cavity.variance) / 2))
+
+
+def _smoothing(choice: Choice, evidence: Evidence, X: Rows, options: Options) -> Smoothing | None:
+    """The best smoothing along a graph of the encoded rows X, if any is better than none."""
+    (features, prior, _), judged = choice, evidence.sample
+    rows, n = stack([judged.columns, X]), len(judged)
+    values = features.of_encoded(rows)[:, :-1] * prior.sd[:-1]
+    if features.basis:
+        scores = Scores.of_gram(values @ values.T + features.basis.kernel(rows, rows), n)
+    else:
+        scores = Scores.of_features(values[:n], values[n:])
+    rescale = not (options.prior_sd or options.priors)
+    return choose_smoothing(evidence, scores, X, options.n_neighbors, prior.sd[-1] ** 2, rescale)
