@@ -7,6 +7,7 @@ several times slower. So the closed forms never call `scipy.linalg`.
 from collections.abc import Callable, Iterator
 
 import numpy as np
+from scipy import sparse
 
 BLOCK_ENTRIES = 2**19
 PANEL = 192
@@ -25,9 +26,11 @@ def row_blocks(n_rows: int, width: int) -> Iterator[slice]:
     return (slice(start, start + step) for start in range(0, max(n_rows, 1), step))
 
 
-def squared_norms(rows: np.ndarray) -> np.ndarray:
+def squared_norms(rows: np.ndarray | sparse.csr_array) -> np.ndarray:
     """|x|² of each row."""
-    return np.einsum("ij,ij->i", rows, rows)
+    if isinstance(rows, np.ndarray):
+        return np.einsum("ij,ij->i", rows, rows)
+    return rows.power(2).sum(axis=1)
 
 
 def add_diagonal(matrix: np.ndarray, values: np.ndarray | float) -> np.ndarray:

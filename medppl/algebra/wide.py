@@ -18,6 +18,12 @@ class WideRows:
     X: sparse.csr_array
     variance: np.ndarray
 
+    @classmethod
+    def with_intercept(cls, X: sparse.csr_array, precision: float) -> "WideRows":
+        """For one score, whose weights are N(0, I) and whose intercept has this precision."""
+        variance = np.append(np.ones(X.shape[1]), 1 / (precision + 1e-12))
+        return cls(with_ones(X), variance[:, None])
+
     def given(self, tau: np.ndarray, cavity: np.ndarray | None = None) -> list[Factor]:
         """Each score's factor, whose `root` is its weights' sds, from a guess at the cavities.
 
@@ -25,7 +31,7 @@ class WideRows:
         x_ij² τ_i / (1 + τ_i v_i) to weight j's precision, where v_i = Σ_j x_ij² Var θ_j.
         """
         v = 0.0 if cavity is None else cavity
-        for _ in range(2 if cavity is None else 1):
+        for _ in range(3 if cavity is None else 1):
             gained = self.variance * (self._squares.T @ (tau / (1 + tau * v)))
             left = self.variance / (1 + gained)
             v = self._squares @ left
@@ -64,6 +70,12 @@ class WideRows:
     @cached_property
     def _squares(self) -> sparse.csr_array:
         return sparse.csr_array((self.X.data**2, self.X.indices, self.X.indptr), self.X.shape)
+
+
+def with_ones(X: sparse.csr_array, ones: np.ndarray | float = 1.0) -> sparse.csr_array:
+    """X with one more column."""
+    column = np.broadcast_to(ones, (X.shape[0], 1))
+    return sparse.hstack([X, sparse.csr_array(column)], format="csr")
 
 
 def used_columns(X: sparse.csr_array) -> tuple[np.ndarray, sparse.csr_array]:

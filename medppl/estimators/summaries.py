@@ -70,9 +70,9 @@ def settings(state: State) -> dict[str, Any]:
     features, options, schema = state.features, state.context.options, state.schema
     encoding, gain = features.encoding, state.amplitude
     found: dict[str, Any] = {"C": options.C, "beta": state.beta, "graph": state.graph}
-    if not features.basis:
+    if options.kernel == "linear" and (encoding.is_sparse or not features.basis):
         found["prior_sd"] = float(features.unseen_sd[0])
-    else:
+    elif features.basis:
         kernel = features.basis.kernel
         curved = kernel.first if isinstance(kernel, Sum) else kernel
         typical = features.basis.landmarks[:SHUFFLED_ROWS]

@@ -37,6 +37,11 @@ class Basis:
     def __post_init__(self) -> None:
         object.__setattr__(self, "whitener", frozen(self.whitener))
 
+    @classmethod
+    def empty(cls, kernel: Kernel, like: Rows) -> "Basis":
+        """With no landmark yet, for rows of this kind."""
+        return cls(kernel, like[:0], np.zeros((0, 0)))
+
     @property
     def rank(self) -> int:
         return len(self.whitener)

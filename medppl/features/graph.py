@@ -6,8 +6,8 @@ import numpy as np
 from scipy import sparse
 
 from medppl import checks
-from medppl.algebra.linalg import row_blocks
-from medppl.features.kernels import Rows, dot, row_norms
+from medppl.algebra.linalg import row_blocks, squared_norms
+from medppl.features.kernels import Rows, dot
 
 EXACT_ROWS = 5_000
 BLOCK_ROWS = 2_000
@@ -53,7 +53,7 @@ def knn_laplacian(
     checks.fits("The graph", (n, k), "Lower n_neighbors.")
 
     if metric == "cosine":
-        lengths = np.sqrt(row_norms(rows))
+        lengths = np.sqrt(squared_norms(rows))
         rows = sparse.diags_array(1 / np.where(lengths > 0, lengths, 1)) @ rows
     elif not sparse.issparse(rows):
         rows -= np.median(rows[:: 1 + n // 100], axis=0)  # an offset would cost digits
@@ -88,7 +88,7 @@ def _neighbours(X: Rows, k: int) -> tuple[np.ndarray, np.ndarray]:
 
 def _exhaustive_search(X: Rows, k: int) -> tuple[np.ndarray, np.ndarray]:
     """A row's k nearest lie in the k groups of rows that come nearest, so only those are ranked."""
-    n, norms = X.shape[0], row_norms(X)
+    n, norms = X.shape[0], squared_norms(X)
     size = max(int(np.sqrt(n / k) / 2), 1)
     n_groups = -(-n // size)
     neighbours, squared = np.empty((n, k), dtype=np.intp), np.empty((n, k))

@@ -33,11 +33,6 @@ def dot(A: Rows, B: Rows) -> np.ndarray:
     return A @ B.T
 
 
-def row_norms(X: Rows) -> np.ndarray:
-    """|x|² of each row."""
-    return X.multiply(X).sum(axis=1) if sparse.issparse(X) else squared_norms(X)
-
-
 def stretched(X: Rows, scales: np.ndarray | float) -> Rows:
     """Each column times its scale."""
     if sparse.issparse(X) and np.ndim(scales):
@@ -90,7 +85,7 @@ class Linear(Kernel):
         return dot(*_both_stretched(A, B, self.sd))
 
     def diagonal(self, X: Rows) -> np.ndarray:
-        return row_norms(stretched(X, self.sd))
+        return squared_norms(stretched(X, self.sd))
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,8 +99,8 @@ class RBF(Kernel):
     def __call__(self, A: Rows, B: Rows) -> np.ndarray:
         A, B = _both_stretched(A, B, np.sqrt(2 * self.gamma) * self.relevance)
         gram, top = dot(A, B), 2 * np.log(self.sd)
-        gram -= row_norms(A)[:, None] / 2
-        gram += top - row_norms(B) / 2
+        gram -= squared_norms(A)[:, None] / 2
+        gram += top - squared_norms(B) / 2
         return np.exp(np.clip(gram, top - 100, top, out=gram), out=gram)  # denormals are slow
 
     def diagonal(self, X: Rows) -> np.ndarray:
@@ -124,7 +119,7 @@ class Polynomial(Kernel):
         return self._of_inner_product(dot(A, B))
 
     def diagonal(self, X: Rows) -> np.ndarray:
-        return self._of_inner_product(row_norms(X))
+        return self._of_inner_product(squared_norms(X))
 
     def _of_inner_product(self, inner: np.ndarray) -> np.ndarray:
         return self.sd**2 * ((1 + self.gamma * inner) / 2) ** self.degree

@@ -6,6 +6,7 @@ import numpy as np
 from scipy import sparse
 
 from medppl.algebra.linalg import row_blocks
+from medppl.algebra.wide import with_ones
 from medppl.features.basis import Basis
 from medppl.features.encoding import Encoding
 from medppl.features.kernels import Rows, dense
@@ -49,7 +50,7 @@ class FeatureMap:
         if self.basis:
             return np.hstack([self._explicit(columns), self.basis.features(columns), ones])
         if sparse.issparse(columns):
-            return sparse.hstack([columns, sparse.csr_array(ones)], format="csr")
+            return with_ones(columns, ones)
         return np.concatenate([columns, ones], axis=1)
 
     def times(self, X: Rows, weights: np.ndarray) -> np.ndarray:
@@ -97,7 +98,7 @@ class FeatureMap:
 
     def blocks(self, X: Rows) -> list[slice]:
         """Slices of the rows whose features are small enough to hold at once."""
-        return list(row_blocks(X.shape[0], 1 if self.is_sparse else 8 * self.rank))
+        return list(row_blocks(X.shape[0], 1 if self.is_sparse else min(8 * self.rank, 512)))
 
     def _explicit(self, columns: Rows) -> np.ndarray:
         if len(self.explicit) == 0:

@@ -4,22 +4,23 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
+from scipy import sparse
 
 from medppl import checks
-from medppl.algebra.design import Design
 from medppl.algebra.gaussian import Gaussian
 from medppl.algebra.linalg import frozen, inverse_root, squared_norms
 from medppl.algebra.spaces import space_of
+from medppl.algebra.wide import WideRows
 from medppl.features.graph import knn_laplacian
 from medppl.med import optimality
 from medppl.med.batch import Batch, checked_laplacian
+from medppl.med.design import Design
 from medppl.med.margins import MARGINS, MarginPrior, margin_prior
-from medppl.med.solver import solve_margins
+from medppl.med.solver import MAX_ITER, solve_margins
 
 if TYPE_CHECKING:
     from scipy.stats.distributions import rv_frozen
 
-MAX_ITER = 500
 LEAVE_ONE_OUT_REACH = 0.25  # in units of the margin, or of the scores' sd if that is less
 
 
@@ -112,12 +113,15 @@ class MEDPosterior:
         """Var(xᵀθ) for each row: the variance of the score, given b̂."""
         return self.gaussian.variance(X)
 
-    def leave_one_out(self, copies: np.ndarray | float = 1.0) -> tuple[np.ndarray, float]:
+    def leave_one_out(
+        self, copies: np.ndarray | float = 1.0, wide: sparse.csr_array | None = None
+    ) -> tuple[np.ndarray, float]:
         """Each labelled row's score without its own label, and the batch's effective constraints.
 
         It is one Newton step from the solution. Leaving out a row moves others across the margin,
         so each row's curvature is the slope of its α over margins near its own. A row that the
-        batch holds `copies` times leaves with all of them.
+        batch holds `copies` times leaves with all of them. If the features were chosen with the
+        labels in view, `wide` has the whitened rows that they were chosen from.
         """
         assert self.batch is not None
         scores = self.batch.X_labelled @ self.mean + self.intercept
@@ -125,13 +129,18 @@ class MEDPosterior:
         ends = self.y * scores + reach * np.array([[-1], [1]])
         margin = self.margin_prior
         most, least = margin.multiplier(np.maximum(margin.mean(0.0) - ends, 0))
-        active = most > 0
-        root = np.pad(self.gaussian.root, (0, 1))
-        root[-1, -1] = min(self.intercept_sd, 100.0)
-        X = np.column_stack([self.batch.X_labelled[active], np.ones(np.count_nonzero(active))])
-        as_good_as_hard = 1e7 / (1 + squared_norms(X[:20] @ root).max(initial=0))
-        tau = np.minimum((most - least)[active] / (2 * reach), as_good_as_hard)
-        variance = space_of(X, root).given(tau).variance
+        if not (active := most > 0).any():
+            return scores, 0.0
+        tau, intercept_sd = (most - least)[active] / (2 * reach), min(self.intercept_sd, 100.0)
+        if wide is None:
+            root = np.diag(np.full(len(self.mean) + 1, intercept_sd))
+            root[:-1, :-1] = self.gaussian.root
+            X = np.column_stack([self.batch.X_labelled[active], np.ones(len(tau))])
+            tau = np.minimum(tau, 1e7 / (1 + squared_norms(X[:20] @ root).max()))  # as good as hard
+            variance = space_of(X, root).given(tau).variance
+        else:
+            rows = WideRows.with_intercept(wide[active], intercept_sd**-2)
+            variance = rows.given(tau[:, None])[0].variance
         count = np.broadcast_to(copies, active.shape)[active]
         pull = count * (self.y * self.alpha)[active]
         scores[active] -= pull * variance / np.maximum(1 - count * tau * variance, 1e-12)

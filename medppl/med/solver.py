@@ -20,12 +20,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from medppl.algebra.design import Design
 from medppl.algebra.linalg import add_diagonal, squared_norms, times_root, weighted_gram
+from medppl.algebra.wide import WideRows
 from medppl.checks import ConvergenceError
+from medppl.med.design import Design
 from medppl.med.margins import MarginPrior
 
 TOLERANCE = 1e-9  # in units of the score, whose margin is 1
+MAX_ITER = 500
 WARM_START_ROWS = 20_000
 
 
@@ -57,9 +59,13 @@ def _newton_step(
     design: Design, precision: float, curvature: np.ndarray, grad_w: np.ndarray, grad_b: float
 ) -> tuple[np.ndarray, float]:
     """−H⁻¹g, solved among the rows with curvature or among the columns, whichever are fewer."""
-    active, p = np.flatnonzero(curvature), len(design.root)
+    active, p = np.flatnonzero(curvature), design.rank
     if len(active) == 0:
         return -grad_w, -grad_b / precision if precision else 0.0
+    if design.is_sparse:
+        wide, tau = WideRows.with_intercept(design.X[active], precision), curvature[active, None]
+        step = wide.solve(lambda f: tau * f, tau, -np.append(grad_w, grad_b)[:, None], 0.1)[:, 0]
+        return step[:-1], step[-1]
     if len(active) <= p:
         rows = Design(design.X[active], design.root)
         gram = design.gram.take(active, 0).take(active, 1) if design.is_wide else rows.gram
@@ -91,7 +97,7 @@ def solve_margins(
     intercept_sd: float,
     y: np.ndarray,
     margin: MarginPrior,
-    max_iter: int,
+    max_iter: int = MAX_ITER,
     tolerance: float = TOLERANCE,
 ) -> Solution:
     """Solve the problem above for m = `mean`, b₀ = `intercept` and σ = `intercept_sd`."""
@@ -196,9 +202,9 @@ def _first_stiffness(design: Design, C: float) -> float:
     """ρ somewhat above the scale of α, which is 1/|a|² where the rows can be separated."""
     size = max(squared_norms(design.X[:50] @ design.root).mean(), 1e-3 / C)
     # Many rows seldom separate. But should very long ones do so, α would be lost in rounding.
-    if len(design.X) <= 5 * len(design.root) or size > 1e5:
+    if len(design) <= 5 * design.rank or size > 1e5:
         return 100 / size
-    return 1e12 if len(design.X) > 20 * len(design.root) and C <= 30 else 1000.0
+    return 1e12 if len(design) > 20 * design.rank and C <= 30 else 1000.0
 
 
 def _line_search(

@@ -57,10 +57,10 @@ def choose_prior(
         # The graph's rows must all be in the basis, where they would crowd out so many labels.
         and not (needs_basis and len(sample) > options.max_rank / 2)
     )
+    # A calibration needs exact held-out scores while the labels are few.
     can_stay_sparse = encoding.is_sparse and options.kernel == "linear"
-    if not (may_smooth or options.beta) and (
-        not needs_basis or (can_stay_sparse and options.margin == "logistic")
-    ):
+    can_stay_sparse &= options.margin == "logistic" or len(sample) > JUDGED_ROWS
+    if not (may_smooth or options.beta) and (can_stay_sparse or not needs_basis):
         return _linear(encoding, sample, given, options, guess)
 
     labelled = sample.columns[spread_out(len(sample))[: max(2 * options.max_rank, GRAPH_ROWS)]]
@@ -124,7 +124,7 @@ def _curved(
         typical = np.zeros((1, len(encoding)))
     kernel, scales, evidence = choose_kernel(judged, typical, encoding, given, options)
     own = np.flatnonzero(~np.isnan(given.sd))
-    features = FeatureMap(encoding, scales, Basis(kernel, typical[:0], np.zeros((0, 0))), own[:-1])
+    features = FeatureMap(encoding, scales, Basis.empty(kernel, typical), own[:-1])
     cavity = _extrapolated(evidence, kernel, given.sd[-1], sample)
     return Choice(features, Prior(given.mean[own], given.sd[own]), cavity), evidence
 

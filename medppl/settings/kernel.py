@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
+from medppl.algebra.linalg import squared_norms
 from medppl.features.encoding import Encoding
 from medppl.features.kernels import (
     RBF,
@@ -15,7 +16,6 @@ from medppl.features.kernels import (
     Rows,
     dense,
     dot,
-    row_norms,
     stretched,
 )
 from medppl.settings.ascent import Slope, ascend
@@ -54,7 +54,7 @@ def choose_kernel(
     if options.kernel == "rbf":
         return _rbf(evidence, fixed, typical, encoding, np.isnan(given.sd[:-1]), options)
 
-    gamma = options.gamma or float(1 / (row_norms(typical).mean() or 1.0))
+    gamma = options.gamma or float(1 / (squared_norms(typical).mean() or 1.0))
 
     def scaled(sd: float) -> Kernel:
         if callable(options.kernel):
@@ -90,7 +90,7 @@ def _rbf(
     by_column = not sparse.issparse(X)
     n_blocks, n_columns = (block.max() + 1, source.max() + 1) if by_column else (1, 0)
     middle = typical.mean(axis=0)
-    total = float(row_norms(typical).mean() - middle @ middle) if not by_column else 0.0
+    total = float(squared_norms(typical).mean() - middle @ middle) if not by_column else 0.0
     total = (float(np.sum(typical.var(axis=0))) if by_column else total) or 1.0
     is_local = options.margin != "logistic"
     shape = [LOCAL_INVERSE_WIDTH, LOCAL_LINEAR] if is_local else [INVERSE_WIDTH, LINEAR]
@@ -124,7 +124,7 @@ def _rbf(
         if by_column:
             apart = totals @ Z**2 - np.einsum("ij,ij->j", Z, Q @ Z)
         else:
-            apart = np.array([totals @ row_norms(Z) - np.vdot(Q, dot(Z, Z))])
+            apart = np.array([totals @ squared_norms(Z) - np.vdot(Q, dot(Z, Z))])
         apart *= -2 * curved.gamma
         each = np.bincount(source, apart) if by_column else np.zeros(0)
         gradient = np.r_[totals.sum(), apart.sum(), by_block, each]

@@ -16,21 +16,19 @@ from scipy import sparse
 
 from medppl.algebra.gaussian import Gaussian
 from medppl.ep.beliefs import Belief, ByClass
+from medppl.features.basis import Basis
 from medppl.features.encoding import Encoding
-from medppl.features.kernels import Rows, stack
-from medppl.features.map import FeatureMap
-from medppl.med.batch import Batch
-from medppl.med.posterior import MEDPosterior, update_each
+from medppl.features.kernels import Linear, Rows
+from medppl.med.posterior import MEDPosterior
 from medppl.settings.choice import graph_rows
-from medppl.settings.prior import Graph
+from medppl.settings.prior import Graph, Prior
 from medppl.settings.sample import Sample, fair_shares, spread_out
 from medppl.settings.smoothing import GRAPH_ROWS, Smoothing
 from medppl.stream.calibration import Calibration
 from medppl.stream.context import GROWTH, Context
-from medppl.stream.landmarks import make_room
 from medppl.stream.memory import Arrivals, Kept, Memory
 from medppl.stream.state import State
-from medppl.tables.labels import signs
+from medppl.stream.step import Step
 
 KEPT_ROWS, KEPT_CELLS, LEAST_PER_CLASS = 2_000, 2**23, 20
 FIXED = ("kernel", "gamma", "degree", "prior_sd", "intercept_sd", "standardize")
@@ -88,11 +86,15 @@ class Sequential(State):
         is_early = memory.n_batches == 1 or memory.n_labels < options.warmup_rows
         asked = options if is_early else replace(options, beta=options.beta or 0.0)
         features, prior, _ = context._replace(options=asked).chosen(encoding, sample)
+        if features.is_sparse:  # the basis is then built for each update
+            sds = prior.sd[:-1] if encoding.block.any() else prior.sd[0]
+            features = replace(features, basis=Basis.empty(Linear(sds), columns))
+            prior = Prior(prior.mean[-1:], prior.sd[-1:])
         theta = Gaussian(prior.mean[:-1], np.diag(prior.sd[:-1]))
         priors = (MEDPosterior(theta, 0.0, prior.sd[-1]),) * context.n_scores
-        copies = _copies(sample)[place] if features.basis else 1.0
-        posteriors, held_out, optimism, _ = _update(
-            context, features, priors, columns, kept.codes, prior.graph, copies
+        step = Step(context, features, priors, prior.amplitude, columns, kept.codes, prior.graph)
+        features, posteriors, held_out, optimism, _ = step.taken(
+            _copies(sample)[place] if features.basis else 1.0
         )
         # Settings that were chosen without labels, or on one class, must not last.
         enough = memory.n_labels >= options.warmup_rows / 4 and np.count_nonzero(memory.counts) > 1
@@ -137,20 +139,18 @@ class Sequential(State):
         if options.beta:
             unlabelled = np.flatnonzero(batch.codes < 0)
             others = encoding(batch.rows[unlabelled[spread_out(len(unlabelled))[:GRAPH_ROWS]]])
-        features, priors = make_room(
-            features, self.posteriors, shuffled, others, self.amplitude, options.max_rank
-        )
-        graph = None
+        step = Step(context, features, self.posteriors, self.amplitude, columns, labelled.codes)
+        step = step.with_room(shuffled, others)
         if options.beta:
             joined, smoothing = graph_rows(shuffled, others), Smoothing("L", options.beta)
-            graph = Graph.over(joined, smoothing, len(batch.codes), options, features.rank)
-        posteriors, held_out, optimism, constraints = _update(
-            context, features, priors, columns, labelled.codes, graph, 1.0
-        )
+            graph = Graph.over(joined, smoothing, len(batch.codes), options, step.features.rank)
+            step = replace(step, graph=graph)
+        features, posteriors, held_out, optimism, constraints = step.taken()
 
         # Each constraint overwrites about one old coordinate, or half of one if it brought its own.
         added = max(features.rank - self.features.rank, 0)
-        retention = np.clip(1 - (constraints - added / 2) / (features.rank + 1), 0, 1)
+        rank = len(encoding) if step.is_wide else features.rank
+        retention = np.clip(1 - (constraints - added / 2) / (rank + 1), 0, 1)
         earlier = self.context.memory.kept
         kept = memory.kept._replace(optimism=np.vstack([earlier.optimism * retention, optimism]))
         state = replace(
@@ -158,7 +158,7 @@ class Sequential(State):
             context=context._replace(memory=memory.keeping(_latest(kept, True, 0))),
             features=features,
             posteriors=posteriors,
-            graph_name=graph and graph.name,
+            graph_name=step.graph and step.graph.name,
             reviewed=memory.n_rows if is_due else self.reviewed,
         )
         calibration = self._calibration_for(state, labelled, held_out)
@@ -177,30 +177,6 @@ class Sequential(State):
         return self.calibration.rescaled(growth).extended(
             held_out, labelled.codes, labelled.weights
         )
-
-
-def _update(
-    context: Context,
-    features: FeatureMap,
-    priors: tuple[MEDPosterior, ...],
-    columns: Rows,
-    codes: np.ndarray,
-    graph: Graph | None,
-    copies: np.ndarray | float,
-) -> tuple[tuple[MEDPosterior, ...], np.ndarray, np.ndarray, np.ndarray]:
-    """The posteriors; the rows' held-out scores and optimism; the effective constraints."""
-    n, options, laplacian = len(codes), context.options, None
-    if graph:
-        columns = stack([columns, graph.columns])
-        laplacian = sparse.block_diag([sparse.csr_array((n, n)), graph.laplacian], format="csr")
-    X = features.basis.features(columns) if features.basis else columns
-    batch = Batch(X, np.arange(len(X)) < n, laplacian, centred=True)
-    y, beta = signs(codes, len(context.classes)), graph.beta if graph else 0.0
-    posteriors = update_each(list(priors), batch, y, options.C, beta, margin=options.margin)
-    left_out, constraints = zip(*(each.leave_one_out(copies) for each in posteriors), strict=True)
-    fitted = np.column_stack([batch.X_labelled @ each.mean + each.intercept for each in posteriors])
-    held_out = np.column_stack(left_out)
-    return tuple(posteriors), held_out, fitted - held_out, np.array(constraints)
 
 
 def _copies(sample: Sample) -> np.ndarray:

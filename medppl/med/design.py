@@ -4,23 +4,36 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+from scipy import sparse
 
-from medppl.algebra.linalg import (
-    times_root,
-)
+from medppl.algebra.linalg import times_root
 
 
 @dataclass(frozen=True, eq=False)
 class Design:
-    """Rows X and a prior root S. The whitened rows A = XS are formed only where they are few."""
+    """Rows X and a prior root S. The whitened rows A = XS are formed only where they are few.
+
+    Sparse rows must come whitened, with a sparse identity for S.
+    """
 
     X: np.ndarray
     root: np.ndarray
 
+    def __len__(self) -> int:
+        return self.X.shape[0]
+
+    @property
+    def rank(self) -> int:
+        return self.X.shape[1]
+
+    @property
+    def is_sparse(self) -> bool:
+        return sparse.issparse(self.X)
+
     @property
     def is_wide(self) -> bool:
         """Whether working among the rows is cheaper than working among the columns."""
-        return len(self.X) <= 2 * len(self.root)
+        return len(self) <= 2 * self.rank and not self.is_sparse
 
     @cached_property
     def gram(self) -> np.ndarray:
