@@ -49,7 +49,8 @@ def test_both_spaces_give_the_posterior_of_the_scores(rng):
     for space in (AmongRows(gram), AmongColumns(X, root)):
         factor = space.given(tau)
         assert_allclose(factor.variance, expected.diagonal())
-        assert_allclose(space.smoother(tau, factor.root)(pull[:, None])[0, :, 0], expected @ pull)
+        stack = factor.guide(space.pulled(pull[:, None]))
+        assert_allclose(space.scores(stack[0])[:, 0], expected @ pull)
         assert factor.log_det == pytest.approx(np.linalg.slogdet(np.eye(12) + gram * tau)[1])
 
 

@@ -4,7 +4,7 @@ NumPy and SciPy each bring a thread pool, and alternating between the two makes 
 several times slower. So the closed forms never call `scipy.linalg`.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 from scipy import sparse
@@ -82,29 +82,3 @@ def invert_lower(lower: np.ndarray) -> np.ndarray:
 def inverse_root(matrix: np.ndarray) -> np.ndarray:
     """The upper triangular S with SSᵀ = matrix⁻¹."""
     return invert_lower(np.linalg.cholesky(matrix)).T
-
-
-def conjugate_gradients(
-    times: Callable[[np.ndarray], np.ndarray],
-    guide: Callable[[np.ndarray], np.ndarray],
-    residual: np.ndarray,
-    share: float,
-) -> np.ndarray:
-    """x with Ax = `residual`, up to this `share` of it. `guide` multiplies by something like A⁻¹.
-
-    x comes first in a stack, whose other entries are linear in it and may spare `times` some work.
-    """
-    direction = guide(residual)
-    solution, size = 0 * direction, np.vdot(residual, direction[0])
-    enough = max(share**2 * size, 1e-30)
-    for _ in range(200):
-        if size <= enough:
-            break
-        pushed = times(direction)
-        length = size / np.vdot(direction[0], pushed)
-        solution += length * direction
-        residual = residual - length * pushed
-        guided, before = guide(residual), size
-        size = np.vdot(residual, guided[0])
-        direction = guided + (size / before) * direction
-    return solution

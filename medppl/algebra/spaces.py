@@ -1,13 +1,13 @@
-"""Two ways to solve one problem: scores f ~ N(0, K) that each gain a precision τ_i.
+"""Two ways to solve one problem: scores f ~ N(0, K) that gain the precision Λ and the pull ν.
 
-A space holds K in the form that suits its size. `given(τ)` factorises Σ = (K⁻¹ + diag τ)⁻¹, and
-`smoother(τ, root)` multiplies by it, given that factor's root. Without a root, it multiplies by
-something like Σ that is cheap to find, to guide an iterative solver.
+Either way the mean's coefficients u solve u + `pulled`(Λf) = `pulled`(ν). A space holds K in the
+form that suits its size, and `given(τ)` factorises the problem for Λ = diag τ.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from functools import partial
+from typing import NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
@@ -20,22 +20,26 @@ from medppl.algebra.linalg import (
     weighted_gram,
 )
 
+# From right-hand sides to their solutions, if only roughly, with a column for each score. The
+# result is a stack, whose first entry gives `scores` and whose last is u.
+Guide: TypeAlias = Callable[[np.ndarray], np.ndarray]
+
 
 class Factor(NamedTuple):
-    """Each score's posterior variance, log |I + K diag τ|, and the space's own factorisation."""
+    """Each score's posterior variance, log |I + K diag τ|, a root, and the exact guide."""
 
     variance: np.ndarray
     log_det: float
     root: np.ndarray
-
-
-# From pulls on the scores, with axes (row, score), to the pair of the scores f and K⁻¹f.
-Smoother: TypeAlias = Callable[[np.ndarray], np.ndarray]
+    guide: Guide
 
 
 @dataclass(frozen=True, eq=False)
 class AmongRows:
-    """K as it is, for few rows. A factor's `root` R has RRᵀ = (K + diag 1/τ)⁻¹, where τ > 0."""
+    """K as it is, for few rows, with u = K⁻¹f. A stack is (f, u), so K is never inverted.
+
+    A factor's `root` R has RRᵀ = (K + diag 1/τ)⁻¹, among the rows with τ > 0.
+    """
 
     gram: np.ndarray
 
@@ -43,10 +47,17 @@ class AmongRows:
     def order(self) -> int:
         return len(self.gram)
 
+    def scores(self, first: np.ndarray) -> np.ndarray:
+        return first
+
+    def pulled(self, pull: np.ndarray) -> np.ndarray:
+        return pull
+
     def given(self, tau: np.ndarray) -> Factor:
         used, prior = np.flatnonzero(tau), self.gram.diagonal()
         if all_used := len(used) == len(tau):
-            tau, system = self._floored(tau), self.gram.copy()
+            # A site much weaker than the prior would leave too few digits in the variance.
+            tau, system = np.maximum(tau, 1e-7 / (prior + 1e-100)), self.gram.copy()
         else:
             tau, across = tau[used], self.gram.take(used, 0)
             system = across.take(used, 1)
@@ -56,25 +67,23 @@ class AmongRows:
             variance = (1 - squared_norms(root) / tau) / tau
         else:
             variance = prior - squared_norms(times_root(across.T, root))
-        return Factor(np.maximum(variance, 1e-15 * prior), log_det, root)
 
-    def smoother(self, tau: np.ndarray, root: np.ndarray | None = None) -> Smoother:
-        noise = 1 / self._floored(tau)[:, None]
+        def guide(pull: np.ndarray) -> np.ndarray:
+            return self._stacked(root @ (root.T @ (pull / tau[:, None])))
 
-        def smooth(pull: np.ndarray) -> np.ndarray:
-            coefficients = pull if root is None else root @ (root.T @ (noise * pull))
-            return np.array([self.gram @ coefficients, coefficients])
+        return Factor(np.maximum(variance, 1e-15 * prior), log_det, root, guide)
 
-        return smooth
+    def rough_guide(self, tau: np.ndarray) -> Guide:
+        """The prior's, which costs nothing to find."""
+        return self._stacked
 
-    def _floored(self, tau: np.ndarray) -> np.ndarray:
-        """A site much weaker than the prior would leave too few digits in the variance."""
-        return np.maximum(tau, 1e-7 / (self.gram.diagonal() + 1e-100))
+    def _stacked(self, u: np.ndarray) -> np.ndarray:
+        return np.array([self.gram @ u, u])
 
 
 @dataclass(frozen=True, eq=False)
 class AmongColumns:
-    """K = XSSᵀXᵀ, with S = `root`, for many rows. A factor's `root` is the posterior's S."""
+    """For many rows: f = XSu with S = `root`. A factor's `root` is the posterior's S."""
 
     X: np.ndarray
     root: np.ndarray
@@ -83,18 +92,20 @@ class AmongColumns:
     def order(self) -> int:
         return len(self.root)
 
+    def scores(self, first: np.ndarray) -> np.ndarray:
+        return self.X @ (self.root @ first)
+
+    def pulled(self, pull: np.ndarray) -> np.ndarray:
+        return self.root.T @ (self.X.T @ pull)
+
     def given(self, tau: np.ndarray) -> Factor:
-        root, log_det = narrowed(self.root, weighted_gram(self.X, tau))
-        return Factor(variances(self.X, root), log_det, root)
+        root, log_det, guide = narrowed(self.root, weighted_gram(self.X, tau))
+        blocks = row_blocks(len(self.X), min(len(root), 256))
+        variance = np.concatenate([squared_norms(times_root(self.X[b], root)) for b in blocks])
+        return Factor(variance, log_det, root, guide)
 
-    def smoother(self, tau: np.ndarray, root: np.ndarray | None = None) -> Smoother:
-        S = narrowed(self.root, weighted_gram(self.X, tau))[0] if root is None else root
-
-        def smooth(pull: np.ndarray) -> np.ndarray:
-            scores = self.X @ (S @ (S.T @ (self.X.T @ pull)))
-            return np.array([scores, pull - tau[:, None] * scores])
-
-        return smooth
+    def rough_guide(self, tau: np.ndarray) -> Guide:
+        return narrowed(self.root, weighted_gram(self.X, tau))[2]
 
 
 Space: TypeAlias = AmongRows | AmongColumns
@@ -108,13 +119,45 @@ def space_of(X: np.ndarray, root: np.ndarray) -> Space:
     return AmongRows(whitened @ whitened.T)
 
 
-def variances(X: np.ndarray, root: np.ndarray) -> np.ndarray:
-    """Var(xᵀθ) for each row x, where θ has this covariance root."""
-    blocks = row_blocks(len(X), min(len(root), 256))
-    return np.concatenate([squared_norms(times_root(X[block], root)) for block in blocks])
+class Linear(Protocol):
+    def scores(self, first: np.ndarray) -> np.ndarray: ...
+
+    def pulled(self, pull: np.ndarray) -> np.ndarray: ...
 
 
-def narrowed(root: np.ndarray, extra: np.ndarray) -> tuple[np.ndarray, float]:
-    """S (I + SᵀPS)^(−1/2), the root once the precision gains P = `extra`; and log |I + SᵀPS|."""
+def iterated(
+    space: Linear,
+    guide: Guide,
+    bend: Callable[[np.ndarray], np.ndarray],
+    residual: np.ndarray,
+    share: float,
+) -> np.ndarray:
+    """The stack with u + pulled(Λf) = `residual`, up to this `share` of it; Λf is `bend(f)`.
+
+    These are preconditioned conjugate gradients.
+    """
+    direction = guide(residual)
+    stack, size = 0 * direction, np.vdot(residual, direction[0])
+    enough = max(share**2 * size, 1e-30)
+    for _ in range(200):
+        if size <= enough:
+            break
+        pushed = direction[-1] + space.pulled(bend(space.scores(direction[0])))
+        length = size / np.vdot(direction[0], pushed)
+        stack += length * direction
+        residual = residual - length * pushed
+        guided, before = guide(residual), size
+        size = np.vdot(residual, guided[0])
+        direction = guided + (size / before) * direction
+    return stack
+
+
+def narrowed(root: np.ndarray, extra: np.ndarray) -> tuple[np.ndarray, float, Guide]:
+    """The root once the precision gains P = `extra`: SH^(−1/2), with H = I + SᵀPS; log |H|; H⁻¹."""
     shrink = inverse_root(add_diagonal(times_root(times_root(extra, root).T, root), 1.0))
-    return times_root(shrink.T, root.T).T, float(-2 * np.log(shrink.diagonal()).sum())
+    log_det = float(-2 * np.log(shrink.diagonal()).sum())
+    return times_root(shrink.T, root.T).T, log_det, partial(_times_square, shrink)
+
+
+def _times_square(root: np.ndarray, pull: np.ndarray) -> np.ndarray:
+    return (root @ (root.T @ pull))[None]

@@ -1,71 +1,72 @@
 """Wide sparse rows, with no covariance matrix: means by iteration, and variances apart."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 from scipy import sparse
 
-from medppl.algebra.linalg import conjugate_gradients
-from medppl.algebra.spaces import Factor
+from medppl.algebra.spaces import Guide
 
 
 @dataclass(frozen=True, eq=False)
 class WideRows:
-    """Rows X that end in a 1, and independent weights of this prior `variance` (column, score)."""
+    """A space for rows X that end in a 1, whose weights have independent priors.
+
+    `sd` has the axes (column, score). The coefficients u are the weights over their sds.
+    """
 
     X: sparse.csr_array
-    variance: np.ndarray
+    sd: np.ndarray
 
     @classmethod
     def with_intercept(cls, X: sparse.csr_array, precision: float) -> "WideRows":
         """For one score, whose weights are N(0, I) and whose intercept has this precision."""
-        variance = np.append(np.ones(X.shape[1]), 1 / (precision + 1e-12))
-        return cls(with_ones(X), variance[:, None])
+        sd = np.append(np.ones(X.shape[1]), (precision + 1e-12) ** -0.5)
+        return cls(with_ones(X), sd[:, None])
 
-    def given(self, tau: np.ndarray, cavity: np.ndarray | None = None) -> list[Factor]:
-        """Each score's factor, whose `root` is its weights' sds, from a guess at the cavities.
+    def scores(self, u: np.ndarray) -> np.ndarray:
+        return self.X @ (self.sd * u)
+
+    def pulled(self, pull: np.ndarray) -> np.ndarray:
+        return self.sd * (self._transposed @ pull)
+
+    def given(self, tau: np.ndarray, cavity: np.ndarray | None = None) -> tuple[np.ndarray, ...]:
+        """The scores' variances, log |I + K diag τ| and the weights' variances.
 
         As in approximate message passing, the weights count as uncorrelated: a row adds
-        x_ij² τ_i / (1 + τ_i v_i) to weight j's precision, where v_i = Σ_j x_ij² Var θ_j.
+        x_ij² τ_i / (1 + τ_i v_i) to weight j's precision, where v_i = Σ_j x_ij² Var θ_j. `cavity`
+        is a guess at v.
         """
         v = 0.0 if cavity is None else cavity
         for _ in range(3 if cavity is None else 1):
-            gained = self.variance * (self._squares.T @ (tau / (1 + tau * v)))
-            left = self.variance / (1 + gained)
+            gained = self.sd**2 * (self._squares.T @ (tau / (1 + tau * v)))
+            left = self.sd**2 / (1 + gained)
             v = self._squares @ left
         variance = v / (1 + tau * v)
-        log_dets = np.log1p(gained).sum(axis=0) + (np.log1p(tau * v) - tau * variance).sum(axis=0)
-        return list(map(Factor, variance.T, log_dets, np.sqrt(left).T))
+        return variance, np.log1p(gained).sum() + (np.log1p(tau * v) - tau * variance).sum(), left
 
-    def solve(
-        self,
-        bend: Callable[[np.ndarray], np.ndarray],
-        tau: np.ndarray,
-        pull: np.ndarray,
-        share: float,
-    ) -> np.ndarray:
-        """θ with θ / variance + XᵀΛXθ = `pull`, up to this `share` of it. Λf is `bend(f)`.
+    def rough_guide(self, tau: np.ndarray) -> Guide:
+        """It takes the columns as uncorrelated once they are centred.
 
-        The guide takes Λ as diag τ, and the columns as uncorrelated once they are centred. Common
-        words come with the intercept, so without centring it needs four times the steps.
+        Common words come with the intercept, so without centring it needs four times the steps.
         """
-        X, transposed, precision = self.X, self.X.T, 1 / self.variance
-        totals, diagonal = transposed @ tau, precision + self._squares.T @ tau
+        diagonal = 1 + self.sd**2 * (self._squares.T @ tau)
+        totals = self.pulled(tau) * self.sd[-1]
         centre = totals / diagonal[-1]
         centre[-1] = 0
-        scale = 1 / np.maximum(diagonal - centre * totals, precision)
+        scale = 1 / np.maximum(diagonal - centre * totals, 1)
 
-        def guide(residual: np.ndarray) -> np.ndarray:
-            step = (residual - centre * residual[-1]) * scale
-            step[-1] -= np.einsum("jk,jk->k", centre, step)
-            return step[None]
+        def guide(pull: np.ndarray) -> np.ndarray:
+            u = (pull - centre * pull[-1]) * scale
+            u[-1] -= np.einsum("jk,jk->k", centre, u)
+            return u[None]
 
-        def times(theta: np.ndarray) -> np.ndarray:
-            return precision * theta[0] + transposed @ bend(X @ theta[0])
+        return guide
 
-        return conjugate_gradients(times, guide, pull, share)[0]
+    @cached_property
+    def _transposed(self) -> sparse.csc_array:
+        return self.X.T
 
     @cached_property
     def _squares(self) -> sparse.csr_array:

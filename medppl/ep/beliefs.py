@@ -5,6 +5,7 @@ Three forms share an interface. They differ only in how much of the covariance t
 
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from itertools import cycle
 from typing import Protocol, Self
 
 import numpy as np
@@ -68,12 +69,18 @@ class Belief(Protocol):
         """The prior times this belief's evidence to the power `share`, which is above 0."""
 
 
-def prior_belief(mean: np.ndarray, root: np.ndarray, labels: Labels) -> Belief:
-    """Each score's weights N(mean, SSᵀ), independently. A vector S = `root` stays diagonal."""
+def prior_belief(
+    mean: np.ndarray, root: np.ndarray, labels: Labels, form: type | None = None
+) -> Belief:
+    """Each score's weights N(mean, SSᵀ), independently, in the `form` that suits if none is given.
+
+    A vector S = `root` stays diagonal.
+    """
     means = np.tile(mean, (n_scores := labels.n_scores, 1))
     if root.ndim == 1:
         return Diagonal(means, np.tile(root**2, (n_scores, 1)))
-    if n_scores == 1 or (means.size <= JOINT_WEIGHTS and labels.margin.is_likelihood):
+    is_small = n_scores == 1 or (means.size <= JOINT_WEIGHTS and labels.margin.is_likelihood)
+    if form is Joint or (form is None and is_small):
         return Joint(means, np.kron(np.eye(n_scores), root) if n_scores > 1 else root)
     return ByClass(means, root, (np.zeros((0, len(root))),) * n_scores)
 
@@ -129,11 +136,10 @@ class Joint:
         margin, space = labels.margin, space_of(X, self.root) if len(self.mean) == 1 else None
         solver = ByScore(margin, [space]) if space else AllClasses(margin, X, self.root)
         info = _propagate(self, solver, X, labels, start, tolerance)
-        root, tau = info.spread.roots[0], info.spread.tau
+        root, u = info.spread.roots[0], info.mean.coefficients.ravel()
         if isinstance(space, AmongRows):
-            root = add_rows(self.root, X * np.sqrt(tau))
-        pull = info.mean.coefficients + margin.bend(tau, info.mean.scores)
-        shift = root @ ((pull.T @ X).ravel() @ root)
+            root, u = add_rows(self.root, X * np.sqrt(info.spread.tau)), (u @ X) @ self.root
+        shift = self.root @ u
         return Joint(self.mean + shift.reshape(self.mean.shape), root), info
 
     def with_row(self, x: np.ndarray, labels: Labels) -> tuple["Joint", float]:
@@ -211,11 +217,15 @@ class ByClass:
         else:
             spaces = [AmongColumns(X, self.marginal(k).root) for k in range(len(self.mean))]
         info = _propagate(self, ByScore(labels.margin, spaces), X, labels, start, tolerance)
-        pulls = info.mean.coefficients.T @ A
-        shifts = [h - (B @ h) @ B for h, B in zip(pulls, self.explained, strict=True)]
-        roots = info.spread.roots if isinstance(spaces[0], AmongRows) else [None] * len(shifts)
+        u, roots = info.mean.coefficients.T, info.spread.roots
+        if isinstance(spaces[0], AmongRows):
+            whitened = [h - (B @ h) @ B for h, B in zip(u @ A, self.explained, strict=True)]
+            shifts = np.array(whitened) @ self.root.T
+        else:
+            shifts = np.array([space.root @ each for space, each in zip(cycle(spaces), u)])
+            roots = [None] * len(u)
         explained = map(partial(_explained, A), self.explained, info.spread.tau.T, roots)
-        return ByClass(self.mean + np.array(shifts) @ self.root.T, self.root, (*explained,)), info
+        return ByClass(self.mean + shifts, self.root, tuple(explained)), info
 
     def widened(self, sds: np.ndarray) -> "ByClass":
         explained = tuple(_with_zeros(each, len(sds)) for each in self.explained)
@@ -259,10 +269,10 @@ class Diagonal:
         used, narrower = used_columns(X)
         mean, variance = self.mean.copy(), self.variance.copy()
         prior = Diagonal(mean.take(used, 1), variance.take(used, 1))
-        solver = Wide(labels.margin, WideRows(narrower, np.ascontiguousarray(prior.variance.T)))
-        info = _propagate(prior, solver, narrower, labels, start, tolerance)
-        mean[:, used] += info.mean.coefficients.T
-        variance[:, used] = np.square(info.spread.roots)
+        rows = WideRows(narrower, np.sqrt(prior.variance.T, order="C"))
+        info = _propagate(prior, Wide(labels.margin, rows), narrower, labels, start, tolerance)
+        mean[:, used] += (rows.sd * info.mean.coefficients).T
+        variance[:, used] = info.spread.roots[0].T ** 2
         return Diagonal(mean, variance), info
 
     def widened(self, sds: np.ndarray) -> "Diagonal":

@@ -1,8 +1,8 @@
 """Gumbel margins for K classes: P(y | f) = softmax(Cf)_y.
 
 A site's precision is Λ = diag d − ddᵀ/Σd, the shape of the softmax's own Hessian, and its
-`curvature` is d. Averages over f are expanded in its variance where that is accurate. Otherwise
-they use one fixed set of quasi-random points, so results repeat.
+`curvature` is d. Averages over f use one fixed set of quasi-random points, so results repeat.
+Where it is as accurate, EP's match expands them in f's variance instead.
 """
 
 from collections.abc import Iterator
@@ -15,8 +15,9 @@ from scipy.stats import qmc
 from medppl.algebra.linalg import inverse_root
 from medppl.ep.margins import Cavity, Logistic, Margin, Match, Sites
 
-# How far the expansion may err in a probability. The points do no better.
-ERROR_TO_MATCH, ERROR_TO_PREDICT = 0.005, 0.001
+EXPANSION_ERROR = 0.005  # in a probability; the points that it saves do no better
+# Points that are exact for quadratics suffice while no log odds has a variance above NARROW.
+NARROW = 0.3
 POINTS_TO_MATCH, POINTS_TO_PREDICT = 128, 512
 SLIGHT = 0.01  # a class with less of a row's curvature than this leans on the others' slope
 FOLDED = 0.35  # a normal with this share of Gumbel in it has a skewness of only 0.24
@@ -49,7 +50,7 @@ class Softmax(Margin):
             chances, delta, tilted_error = _expanded(Cavity(centre, scores.spread))
         freedom = np.einsum("ik,ik->i", chances, delta / (1 + chances * delta))
         sites = Sites(C**2 * np.maximum(chances, 1e-30), C * (own - chances), centre / C)
-        if (is_wide := np.maximum(error, tilted_error) > ERROR_TO_MATCH).any():
+        if (is_wide := np.maximum(error, tilted_error) > EXPANSION_ERROR).any():
             wide = self._sampled(cavity.taken(is_wide), codes[is_wide])
             for into, part in zip((log_z, freedom, *sites), (*wide[:2], *wide.sites), strict=True):
                 into[is_wide] = part
@@ -67,7 +68,7 @@ class Softmax(Margin):
         for rows, z in _blocks(root, POINTS_TO_MATCH):
             spread = _spread(root[rows], z)
             p, log_total = _softmax(spread + centre[rows].T[:, :, None].astype(np.float32))
-            log_weight = spread[codes[rows], np.arange(len(p[0]))] - log_total - shift[rows] @ z
+            log_weight = spread[codes[rows], np.arange(len(rows))] - log_total - shift[rows] @ z
             top = log_weight.max(axis=1)
             weight = np.exp(log_weight - top[:, None]).astype(np.float32)
             total = weight.sum(axis=1)
@@ -104,23 +105,25 @@ class Softmax(Margin):
 
     def probabilities(self, scores: Cavity) -> np.ndarray:
         """The classes' probabilities, averaged over the scores."""
-        found, _, error = _expanded(Cavity(self.C * scores.mean, self.C**2 * scores.spread))
-        if (is_wide := error > ERROR_TO_PREDICT).any():
-            means = [each.mean(axis=2).T for each in self._draws(scores.taken(is_wide), FOLDED)]
-            found[is_wide] = np.concatenate(means)
+        found = np.empty(scores.mean.shape)
+        for rows, chances in self._draws(scores, NARROW, FOLDED):
+            found[rows] = chances.mean(axis=2).T
         return found / found.sum(axis=1, keepdims=True)
 
     def quantiles(self, scores: Cavity, levels: list[float]) -> np.ndarray:
         """Quantiles of each class's probability, with axes (level, row, class)."""
-        found = [np.quantile(each, levels, axis=2) for each in self._draws(scores, fold=0.0)]
-        return np.concatenate(found, axis=2).swapaxes(1, 2)
+        found = np.empty((len(levels), *scores.mean.shape))
+        for rows, chances in self._draws(scores, narrow=-1.0, fold=0.0):
+            found[:, rows] = np.quantile(chances, levels, axis=2).swapaxes(1, 2)
+        return found
 
-    def _draws(self, scores: Cavity, fold: float) -> Iterator[np.ndarray]:
-        """The probabilities at each point, with axes (class, row, point), a few rows at a time."""
+    def _draws(
+        self, scores: Cavity, narrow: float, fold: float
+    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         root, _, sharpness = self._scaled(scores.spread, fold)
         mean = sharpness * scores.mean
-        for rows, z in _blocks(root, POINTS_TO_PREDICT):
-            yield _softmax(_spread(root[rows], z.astype(float)) + mean[rows].T[:, :, None])[0]
+        for rows, z in _blocks(root, POINTS_TO_PREDICT, narrow):
+            yield rows, _softmax(_spread(root[rows], z.astype(float)) + mean[rows].T[:, :, None])[0]
 
     def _scaled(self, spread: np.ndarray, fold: float) -> tuple[np.ndarray, ...]:
         """Roots of the spread in log odds; the variance s² folded away; and the sharpness left.
@@ -170,11 +173,17 @@ def _towards_own_class(mean: np.ndarray, root: np.ndarray, own: np.ndarray) -> n
     return along * Logistic().averaged(margin, np.sum(along**2, axis=1))[1][:, None]
 
 
-def _blocks(root: np.ndarray, count: int) -> Iterator[tuple[slice, np.ndarray]]:
-    """Small groups of rows, each with the standard normal points (class, point)."""
-    z = _points(root.shape[1], count)
-    step = max(2**17 // z.size, 1)
-    return ((slice(start, start + step), z) for start in range(0, max(len(root), 1), step))
+def _blocks(
+    root: np.ndarray, count: int, narrow: float = -1.0
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Small groups of rows, each with the standard normal points (class, point) that it needs."""
+    variance = root**2 if root.ndim == 2 else np.sum(root**2, axis=2)
+    is_wide = variance.max(axis=1) > narrow
+    for chosen, wanted in ((is_wide, count), (~is_wide, 0)):
+        rows, z = np.flatnonzero(chosen), _points(root.shape[1], wanted)
+        step = max(2**17 // z.size, 1)
+        for start in range(0, len(rows), step):
+            yield rows[start : start + step], z
 
 
 @cache

@@ -6,15 +6,15 @@ one copy of the row contributes, and which its cavity leaves out.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from medppl.algebra.linalg import conjugate_gradients, row_blocks, weighted_gram
-from medppl.algebra.spaces import AmongRows, Factor, Smoother, Space, narrowed
+from medppl.algebra.linalg import row_blocks, weighted_gram
+from medppl.algebra.spaces import AmongRows, Guide, Space, iterated, narrowed
 from medppl.algebra.wide import WideRows
 from medppl.ep.margins import Cavity, Margin
 
@@ -34,24 +34,37 @@ class Spread(NamedTuple):
     cavity: np.ndarray
     log_det: float
     roots: Sequence[np.ndarray]
-    smooth: Smoother | None
+    guide: Guide
+    is_exact: bool = False  # whether the guide is, for a Λ of the curvature `tau`
 
 
 class Mean(NamedTuple):
-    """The scores' mean f, and K⁻¹f."""
+    """The scores' mean, and the space's stack for it, which ends in the coefficients."""
 
     scores: np.ndarray
-    coefficients: np.ndarray
+    stack: np.ndarray
+
+    @property
+    def coefficients(self) -> np.ndarray:
+        return self.stack[-1]
 
 
 @dataclass(frozen=True, eq=False)
 class Solver(ABC):
+    """`scores` and `pulled` are those of a space, for all scores at once."""
+
     margin: Margin
 
     @property
+    @abstractmethod
     def order(self) -> int:
         """The size of the matrices that a spread factorises."""
-        return 0
+
+    @abstractmethod
+    def scores(self, first: np.ndarray) -> np.ndarray: ...
+
+    @abstractmethod
+    def pulled(self, pull: np.ndarray) -> np.ndarray: ...
 
     @abstractmethod
     def spread(self, curvature: np.ndarray, own: np.ndarray, last: Spread | None) -> Spread: ...
@@ -63,18 +76,18 @@ class Solver(ABC):
     def mean(
         self, spread: Spread, curvature: np.ndarray, pull: np.ndarray, last: Mean | None
     ) -> Mean:
-        """The f with (K⁻¹ + Λ)f = ν: at once if the spread is for this Λ, or else by conjugate
-        gradients. Those carry K⁻¹f beside f, so K is never inverted.
-        """
-        assert spread.smooth
-        if spread.tau is curvature:
-            return Mean(*spread.smooth(pull))
-        start = np.array(last) if last else np.zeros((2, *pull.shape))
-
-        def times(pair: np.ndarray) -> np.ndarray:
-            return pair[1] + self.margin.bend(curvature, pair[0])
-
-        return Mean(*start + conjugate_gradients(times, spread.smooth, pull - times(start), ROUGH))
+        """The f with (K⁻¹ + Λ)f = ν: at once if the spread is for this Λ, or else by iteration."""
+        if spread.is_exact and spread.tau is curvature:
+            stack = spread.guide(self.pulled(pull))
+        else:
+            bend = partial(self.margin.bend, curvature)
+            left = (
+                self.pulled(pull - bend(last.scores)) - last.stack[-1]
+                if last
+                else self.pulled(pull)
+            )
+            stack = iterated(self, spread.guide, bend, left, ROUGH) + (last.stack if last else 0)
+        return Mean(self.scores(stack[0]), stack)
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,27 +104,30 @@ class ByScore(Solver):
     def order(self) -> int:
         return self.spaces[0].order
 
+    def scores(self, first: np.ndarray) -> np.ndarray:
+        return _side_by_side([each.scores for each in self.spaces], first)
+
+    def pulled(self, pull: np.ndarray) -> np.ndarray:
+        return _side_by_side([each.pulled for each in self.spaces], pull)
+
     def spread(self, curvature: np.ndarray, own: np.ndarray, last: Spread | None) -> Spread:
         is_tied = self.margin.ties_scores
         tau = _without_weakest(self.margin.separate(curvature)) if is_tied else curvature
-        pairs = [(self.spaces[k % len(self.spaces)], each) for k, each in enumerate(tau.T)]
-        factors = [space.given(each) for space, each in pairs]
-        if is_tied:
-            smooth = self._guide(curvature)
-        else:
-            parts = zip(pairs, factors, strict=True)
-            smooth = _side_by_side([space.smoother(t, f.root) for (space, t), f in parts])
-        return separately(factors, tau, own, smooth)
+        factors = (self.spaces[k % len(self.spaces)].given(each) for k, each in enumerate(tau.T))
+        variances, log_dets, roots, guides = zip(*factors, strict=True)
+        guide = self._rough_guide(curvature) if is_tied else partial(_side_by_side, guides)
+        found = _separately(np.array(variances).T, sum(log_dets), tau, own)
+        return Spread(*found, roots, guide, not is_tied)
 
     def guess(self, curvature: np.ndarray, cavity: np.ndarray) -> Spread | None:
         if not (self.margin.ties_scores or isinstance(self.spaces[0], AmongRows)):
             return None
-        tau = self.margin.separate(curvature)
-        return Spread(tau, cavity / (1 + tau * cavity), cavity, np.nan, (), self._guide(curvature))
+        tau, guide = self.margin.separate(curvature), self._rough_guide(curvature)
+        return Spread(tau, cavity / (1 + tau * cavity), cavity, np.nan, (), guide)
 
-    def _guide(self, curvature: np.ndarray) -> Smoother:
+    def _rough_guide(self, curvature: np.ndarray) -> Guide:
         tau = self.margin.separate(curvature).mean(axis=1)
-        return _side_by_side([each.smoother(tau) for each in self.spaces])
+        return partial(_side_by_side, [each.rough_guide(tau) for each in self.spaces])
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,6 +141,12 @@ class AllClasses(Solver):
     def order(self) -> int:
         return len(self.root)
 
+    def scores(self, first: np.ndarray) -> np.ndarray:
+        return self.X @ (self.root @ first).reshape(-1, self.X.shape[1]).T
+
+    def pulled(self, pull: np.ndarray) -> np.ndarray:
+        return (pull.T @ self.X).ravel() @ self.root
+
     def spread(self, curvature: np.ndarray, own: np.ndarray, last: Spread | None) -> Spread:
         X, (size, rank) = self.X, (curvature.shape[1], self.X.shape[1])
         across = curvature / np.sqrt(curvature.sum(axis=1, keepdims=True))
@@ -135,39 +157,36 @@ class AllClasses(Solver):
         for k in range(size):
             part = slice(k * rank, (k + 1) * rank)
             hessian[part, part] += weighted_gram(X, curvature[:, k])
-        root, log_det = narrowed(self.root, hessian)
+        root, log_det, guide = narrowed(self.root, hessian)
         spread = score_covariances(X, root @ root.T)
         site = curvature[:, :, None] * np.eye(size) - across[:, :, None] * across[:, None]
         rest = np.eye(size) - own[:, :, None] * (spread @ site)
         log_det += np.sum(np.linalg.slogdet(rest).logabsdet / own[:, 0])
-
-        def smooth(pull: np.ndarray) -> np.ndarray:
-            scores = X @ (root @ ((pull.T @ X).ravel() @ root)).reshape(size, rank).T
-            return np.array([scores, pull - self.margin.bend(curvature, scores)])
-
-        variance = Cavity(curvature, spread).contrasts()[1]
-        return Spread(curvature, variance, np.linalg.solve(rest, spread), log_det, [root], smooth)
+        variance, cavity = Cavity(curvature, spread).contrasts()[1], np.linalg.solve(rest, spread)
+        return Spread(curvature, variance, cavity, log_det, [root], guide, is_exact=True)
 
 
 @dataclass(frozen=True, eq=False)
 class Wide(Solver):
-    """Wide sparse rows. A mean's `coefficients` are the shifts of the weights."""
+    """For wide sparse rows. A spread's one root is the weights' sds."""
 
     rows: WideRows
 
+    @property
+    def order(self) -> int:
+        return 0
+
+    def scores(self, first: np.ndarray) -> np.ndarray:
+        return self.rows.scores(first)
+
+    def pulled(self, pull: np.ndarray) -> np.ndarray:
+        return self.rows.pulled(pull)
+
     def spread(self, curvature: np.ndarray, own: np.ndarray, last: Spread | None) -> Spread:
         tau = self.margin.separate(curvature)
-        factors = self.rows.given(tau, last.cavity if last else None)
-        return separately(factors, tau, own, None)
-
-    def mean(
-        self, spread: Spread, curvature: np.ndarray, pull: np.ndarray, last: Mean | None
-    ) -> Mean:
-        rows, bend = self.rows, partial(self.margin.bend, curvature)
-        scores, shift = last or (0 * pull, 0 * rows.variance)
-        residual = rows.X.T @ (pull - bend(scores)) - shift / rows.variance
-        shift = shift + rows.solve(bend, spread.tau, residual, ROUGH)
-        return Mean(rows.X @ shift, shift)
+        variance, log_det, left = self.rows.given(tau, last.cavity if last else None)
+        found = _separately(variance, float(log_det), tau, own)
+        return Spread(*found, [np.sqrt(left)], self.rows.rough_guide(tau))
 
 
 def score_covariances(X: np.ndarray, covariance: np.ndarray) -> np.ndarray:
@@ -183,22 +202,19 @@ def score_covariances(X: np.ndarray, covariance: np.ndarray) -> np.ndarray:
     return found
 
 
-def separately(
-    factors: list[Factor], tau: np.ndarray, own: np.ndarray, smooth: Smoother | None
-) -> Spread:
-    """The spread from a factor for each score, whose sites had the precisions τ."""
-    variance = np.array([each.variance for each in factors]).T
+def _separately(
+    variance: np.ndarray, log_det: float, tau: np.ndarray, own: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, float]:
+    """A spread's first fields, from the variances and log |I + K diag τ| of scores taken apart."""
     rest = np.maximum(1 - own * tau * variance, 1e-12)
-    log_det = sum(each.log_det for each in factors) + (np.log(rest) / own).sum()
-    roots = [each.root for each in factors]
-    return Spread(tau, variance, variance / rest, log_det, roots, smooth)
+    return tau, variance, variance / rest, log_det + float((np.log(rest) / own).sum())
 
 
-def _side_by_side(smoothers: list[Smoother]) -> Smoother:
-    """One smoother for all scores, from one for each."""
-    if len(smoothers) == 1:
-        return smoothers[0]
-    return lambda pull: np.dstack([s(pull[:, k, None]) for k, s in enumerate(smoothers)])
+def _side_by_side(functions: Sequence[Callable], columns: np.ndarray) -> np.ndarray:
+    """One function of all the columns, or each function of its own."""
+    if len(functions) == 1:
+        return functions[0](columns)
+    return np.concatenate([f(columns[:, k, None]) for k, f in enumerate(functions)], axis=-1)
 
 
 def _without_weakest(tau: np.ndarray) -> np.ndarray:

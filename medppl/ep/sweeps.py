@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,9 +17,7 @@ DEAR_ORDER = 150  # a factorisation of this order costs more than several sweeps
 SETTLED = 0.15  # a move, in sds, after which the curvature changes little more
 # Changes in single sites mostly cancel in a variance, so they may come to several tolerances.
 CANCELLING, STALE = 6, 0.3
-TRUSTED = 3.0  # the longest step that is taken unchecked, in log odds or in a cavity's sds
-
-Arrays = TypeVar("Arrays", Sites, Mean)
+PATIENCE = 20  # sweeps, after which no spread is held and the damping tightens, to break any cycle
 
 
 @dataclass(frozen=True, eq=False)
@@ -112,7 +110,7 @@ def propagate(
     cavity, sites, is_matched = start
     spread = solver.guess(weights * sites.curvature, cavity.variance) if is_dear else None
     factorised = last = last_step = None
-    damping, is_due = 1.0, False
+    damping, is_due, is_fresh = 1.0, False, False
     for sweep in range(1, MAX_SWEEPS + 1):
         progress.tick("EP sweep")
         curvature = weights * sites.curvature
@@ -124,7 +122,7 @@ def propagate(
         pull = weights * sites.at(prior_mean, labels.margin).slope + labels.tilt
         mean = solver.mean(spread, curvature, pull, last.mean if last else None)
         info = Info(labels, sites.at(prior_mean + mean.scores, labels.margin), mean, spread)
-        is_fresh, is_due = factorised is curvature, not is_dear
+        was_fresh, is_fresh, is_due = is_fresh, factorised is curvature, not is_dear
         if is_fresh and is_matched and _next_move(info, cavity) <= tolerance:
             return info
         if last:
@@ -132,12 +130,12 @@ def propagate(
             # Quasi-random averages are a little rough, and can keep a long run from settling.
             move, enough = np.sqrt(np.mean(step**2)), tolerance * max(sweep / 40, 1)
             is_stale = is_dear and _change(factorised, info) > min(CANCELLING * enough, STALE)
-            if move <= enough and not (is_stale or (is_dear and is_fresh)):
+            # A new spread moves the mean only at the next sweep.
+            if move <= enough and not is_stale and (was_fresh or not is_fresh):
                 return info
             is_due |= is_stale and move <= max(SETTLED, enough)
-            damping, last_step = _relaxed(damping, step, last_step), step
-            if (nearer := _backtracked(last, info)) is not info:
-                info, damping, last_step = nearer, 1.0, None
+            damping, last_step = min(_relaxed(damping, step, last_step), PATIENCE / sweep), step
+        is_dear &= sweep < PATIENCE
         cavity, last, is_matched = info.cavity, info, damping == 1
         sites = _blended(info.sites, info.matched.sites, damping, labels.margin)
     raise ConvergenceError(
@@ -165,26 +163,6 @@ def _next_move(info: Info, matched_at: Cavity) -> float:
     )
 
 
-def _backtracked(last: Info, info: Info) -> Info:
-    """The step from `last` to `info`, halved while it is long and has gone far past the top.
-
-    Beyond a few units of log odds, a site says nothing of its row. The sites' slope balances
-    the prior's, so that of the next sites differs from it by the gradient.
-    """
-    margin, step = info.labels.margin, info.mean.scores - last.mean.scores
-    length = margin.C * np.max(np.abs(step) / np.sqrt(1 + margin.C**2 * info.cavity.variance))
-
-    def rise(sites: Sites, at: Sites) -> float:
-        gradient = sites.at(at.anchor, margin).slope - at.slope
-        return info.labels.weights @ np.sum(gradient * step, axis=1)
-
-    too_steep = -rise(info.sites, last.sites) / 2 if length > TRUSTED else 0.0
-    while length > TRUSTED and rise(info.matched.sites, info.sites) < too_steep:
-        sites, mean = _between(last.sites, info.sites, 0.5), _between(last.mean, info.mean, 0.5)
-        info, length = Info(info.labels, sites, mean, info.spread), length / 2
-    return info
-
-
 def _change(factorised: np.ndarray | None, info: Info) -> float:
     """The share by which the curvature differs from that, with sites weighed by their leverage."""
     if factorised is None:
@@ -198,11 +176,8 @@ def _blended(old: Sites, new: Sites, share: float, margin: Margin) -> Sites:
     """That share of the way from the old sites to the new, at the old anchor."""
     if share == 1:
         return new
-    return _between(old, new.at(old.anchor, margin), share)
-
-
-def _between(a: Arrays, b: Arrays, share: float) -> Arrays:
-    return type(a)(*(x + share * (y - x) for x, y in zip(a, b, strict=True)))
+    new = new.at(old.anchor, margin)
+    return Sites(*(a + share * (b - a) for a, b in zip(old, new, strict=True)))
 
 
 def _relaxed(damping: float, step: np.ndarray, last: np.ndarray | None) -> float:

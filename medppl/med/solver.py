@@ -16,11 +16,13 @@ in five steps but is not sure to end.
 """
 
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from medppl.algebra.linalg import add_diagonal, squared_norms, times_root, weighted_gram
+from medppl.algebra.spaces import iterated
 from medppl.algebra.wide import WideRows
 from medppl.checks import ConvergenceError
 from medppl.med.design import Design
@@ -64,7 +66,10 @@ def _newton_step(
         return -grad_w, -grad_b / precision if precision else 0.0
     if design.is_sparse:
         wide, tau = WideRows.with_intercept(design.X[active], precision), curvature[active, None]
-        step = wide.solve(lambda f: tau * f, tau, -np.append(grad_w, grad_b)[:, None], 0.1)[:, 0]
+        pull = -wide.sd * np.append(grad_w, grad_b)[:, None]
+        step = (
+            wide.sd * iterated(wide, wide.rough_guide(tau), partial(np.multiply, tau), pull, 0.1)[0]
+        )[:, 0]
         return step[:-1], step[-1]
     if len(active) <= p:
         rows = Design(design.X[active], design.root)

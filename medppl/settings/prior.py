@@ -59,10 +59,11 @@ class Prior:
     graph: Graph | None = None
     joint: Gaussian | None = None
 
-    def belief(self, features: FeatureMap, labels: Labels) -> Belief:
+    def belief(self, features: FeatureMap, labels: Labels, form: type | None = None) -> Belief:
         if self.joint:
-            return prior_belief(self.joint.mean, self.joint.root, labels)
-        return prior_belief(self.mean, self.sd if features.is_sparse else np.diag(self.sd), labels)
+            return prior_belief(self.joint.mean, self.joint.root, labels, form)
+        root = self.sd if features.is_sparse else np.diag(self.sd)
+        return prior_belief(self.mean, root, labels, form)
 
     def scaled(self, factor: float, intercept_sd: float) -> "Prior":
         """The prior of `factor` times the score, before smoothing."""

@@ -150,7 +150,8 @@ class Conditioned(State):
         return self.inherited is not None and self.anchor.n_rows > 0
 
     def _prior_belief(self, labels: Labels) -> Belief:
-        return self.inherited or self.prior.belief(self.features, labels)
+        """In the form of the posterior, which stays as it is while a basis grows."""
+        return self.inherited or self.prior.belief(self.features, labels, type(self.belief))
 
     def _guess(self, likelihood: Likelihood) -> Guess | None:
         """A linear model's present fit, from which a fresh one needs only a few sweeps."""
