@@ -7,7 +7,8 @@ from scipy.special import expit, log_expit, logsumexp, softmax
 
 import medppl
 from medppl.algebra.spaces import AmongColumns, AmongRows
-from medppl.ep import beliefs
+from medppl.ep import beliefs, sweeps
+from medppl.ep import softmax as gumbel
 from medppl.ep.margins import Cavity, Hinge, Logistic
 from medppl.ep.softmax import Softmax
 from medppl.ep.sweeps import Labels
@@ -121,3 +122,72 @@ def test_held_out_scores_track_refits_without_the_row(rng, Classifier):
         held_out = fitted - clf.state_.context.memory.kept.optimism[:, 0]
         errors += [np.mean(np.abs(each - refits)) for each in (held_out, fitted)]
     assert errors[0] < 0.7 * errors[1]
+
+
+@pytest.mark.parametrize("variance", [0.02, 0.15, 1.5, 40.0])
+def test_softmax_sites_have_the_slope_and_freedom_of_plain_monte_carlo(rng, variance):
+    mean, v = max(variance, 1) ** 0.5 * rng.normal(size=(30, 6)), np.full((30, 6), variance)
+    codes, z = np.argmax(mean + rng.gumbel(size=mean.shape), axis=1), rng.normal(size=(6, 20_000))
+    chances = softmax(mean[:, :, None] + variance**0.5 * np.hstack([z, -z]), axis=1)
+    weights = chances[np.arange(30), codes] / chances[np.arange(30), codes].sum(1, keepdims=True)
+    moved = weights @ np.hstack([z, -z]).T
+    left = weights @ np.hstack([z, -z]).T ** 2 - moved**2
+
+    found = Softmax().match(Cavity(mean, v), codes)
+    slope = found.sites.at(mean + variance**0.5 * moved, Softmax()).slope
+    assert np.sqrt(np.mean((variance**0.5 * slope - moved) ** 2)) < 0.02
+    expected = np.sum(1 - left - (1 - np.mean(z**2, axis=1)), axis=1).mean()
+    assert found.freedom.mean() == pytest.approx(expected, rel=0.1)
+    assert (gumbel._expanded(Cavity(mean, v))[2].max() < gumbel.EXPANSION_ERROR) == (variance < 1)
+
+
+@pytest.mark.parametrize("Margin", [Logistic, Hinge])
+def test_one_row_in_closed_form_is_what_ep_converges_to(rng, Margin):
+    prior, X = (
+        beliefs.Joint(rng.normal(size=(1, 4)), rng.normal(size=(4, 4))),
+        rng.normal(size=(1, 4)),
+    )
+    labels = Labels(Margin(2.0), np.array([int((X @ prior.mean.T).item() < 0)]), np.ones(1), 1)
+    (found, log_z), (expected, info) = prior.with_row(X[0], labels), prior.condition(X, labels)
+    assert_allclose(found.mean, expected.mean)
+    assert_allclose(found.covariance, expected.covariance)
+    assert_allclose(log_z, info.log_evidence)
+
+
+@pytest.mark.parametrize(
+    ("n", "p", "size"), [(200, 250, 2), (600, 200, 2), (200, 60, 4), (200, 250, 5)]
+)
+@pytest.mark.parametrize("separation", [1, 6])
+def test_holding_a_spread_saves_factorisations_and_ends_where_plain_ep_does(
+    rng, monkeypatch, n, p, size, separation
+):
+    codes = rng.integers(size, size=n)
+    X = rng.normal(size=(n, p)) + separation * np.eye(p)[codes]
+    labels = Labels(Softmax() if size > 2 else Logistic(), codes, np.ones(n), size - (size == 2))
+    prior, counts = beliefs.prior_belief(np.zeros(p), np.eye(p), labels), []
+
+    def fitted(tolerance):
+        counts.append(0)
+        return prior.condition(X, labels, tolerance=tolerance)[0].scores(X).contrasts()
+
+    for solver in (beliefs.ByScore, beliefs.AllClasses):
+
+        def counted(*arguments, spread=solver.spread):
+            counts[-1] += 1
+            return spread(*arguments)
+
+        monkeypatch.setattr(solver, "spread", counted)
+    mean, variance = fitted(sweeps.TOLERANCE)
+    monkeypatch.setattr(sweeps, "DEAR_ORDER", np.inf)
+    fitted(sweeps.TOLERANCE)
+    expected, spread = fitted(0.002)
+    assert np.sqrt(np.mean((mean - expected) ** 2 / spread)) < 0.06
+    assert np.sqrt(np.mean(np.log(variance / spread) ** 2)) < 0.08
+    assert counts[0] < 0.6 * counts[1]
+
+
+def test_the_amplitude_does_not_run_away_on_many_classes_that_separate(rng):
+    y = rng.integers(12, size=400)
+    X = rng.normal(size=(400, 60)) + 0.7 * rng.normal(size=(12, 60))[y]
+    # The hyperprior's median is 2, and its sd a factor e.
+    assert medppl.BayesianSVC("rbf").fit(X, y).settings_["prior_sd"] < 2 * np.exp(4)

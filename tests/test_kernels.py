@@ -3,7 +3,9 @@ import pytest
 from helpers import blobs, stream
 from numpy.testing import assert_allclose
 from scipy import sparse
+from sklearn.base import clone
 from sklearn.datasets import make_moons
+from sklearn.metrics import log_loss
 from sklearn.metrics.pairwise import laplacian_kernel, polynomial_kernel, rbf_kernel
 
 import medppl
@@ -107,3 +109,49 @@ def test_wide_sparse_rows_get_the_mean_of_the_full_covariance(rng, size):
 def test_a_kernel_that_is_no_covariance_is_refused(rng, Classifier):
     with pytest.raises(ValueError, match="positive semidefinite"):
         Classifier(lambda A, B: np.cos(3 * A @ B.T) + 1.1).fit(*blobs(rng, 50, 3))
+
+
+def documents(rng, n, size=2, words=400):
+    """Rows of a dozen words, of which a few are more common in each class."""
+    y = rng.integers(size, size=n)
+    chances = 0.02 + 0.1 * (np.arange(words) % 20 == y[:, None])
+    return sparse.csr_array(1.0 * (rng.random((n, words)) < chances)), y
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_a_wide_med_stream_is_the_published_update_among_all_the_columns(rng, size):
+    (X, y), settings = documents(rng, 900, size), {"prior_sd": 0.1, "intercept_sd": 1.0}
+    clf = medppl.MEDClassifier(max_rank=20, **settings)
+    expected = medppl.prior(400, precision=100.0, intercept_sd=1.0)
+    for batch in (slice(600), slice(600, 601), slice(601, 900)):
+        clf.partial_fit(X[batch], y[batch])
+        expected = medppl.update(expected, X[batch], np.where(y[batch] == size - 1, 1, -1))
+    mean, variance = (each.reshape(900, -1)[:, -1] for each in clf.latent_mean_and_variance(X))
+    assert_allclose(mean, expected.decision_function(X), atol=0.02)
+    assert_allclose(variance, expected.score_variance(X.toarray()))
+    assert clf.history_["rank"].max() <= 2 * size
+
+
+@pytest.mark.parametrize(
+    "clf",
+    [medppl.MEDClassifier(max_rank=20), medppl.BayesianSVC(margin="exponential", max_rank=20)],
+)
+def test_wide_margins_are_calibrated_as_well_as_with_a_full_covariance(rng, clf):
+    X, y = documents(rng, 3000)
+    full = clone(clf).set_params(max_rank=400, standardize=False).fit(X[:800], y[:800])
+    losses = [
+        log_loss(y[800:], c.predict_proba(X[800:])) for c in (clf.fit(X[:800], y[:800]), full)
+    ]
+    assert losses[0] < losses[1] + 0.015
+
+
+def test_a_wide_med_model_is_optimal_and_can_be_saved_and_later_smoothed(rng, tmp_path):
+    X, y = documents(rng, 1500)
+    clf = medppl.MEDClassifier(max_rank=150).fit(X[:600], y[:600])
+    assert clf.posterior_.kkt_residual < 1e-6
+    clf.save(tmp_path / "model")
+    for each in (clf, again := medppl.load(tmp_path / "model")):
+        each.partial_fit(X[600:700], y[600:700])
+        each.set_params(beta=0.01).partial_fit(X[700:800], y[700:800])
+    assert_allclose(again.predict_proba(X), clf.predict_proba(X), rtol=1e-12)
+    assert clf.score(X[800:], y[800:]) > 0.75

@@ -114,7 +114,11 @@ def test_every_version_opens_whole_resumes_and_saves_again(path, tmp_path):
     expected = json.loads((path.parent / "expected.json").read_text())[path.stem]
     clf, (X, _) = medppl.load(path), batch(form, classes, share, 99, n=4)
     assert repr(clf.classes_.tolist()) == repr(classes)
-    assert_allclose(clf.latent_mean_and_variance(X), [expected["mean"], expected["variance"]], 1e-7)
+    mean, variance = clf.latent_mean_and_variance(X)
+    assert_allclose(mean, expected["mean"], rtol=1e-7)
+    # No file holds the correction to a logistic variance: an EP run finds it, to EP's tolerance.
+    # The probabilities pin the variance that is stored.
+    assert_allclose(variance, expected["variance"], 5e-3 if clf.margin == "logistic" else 1e-7)
     assert_allclose(clf.predict_proba(X), expected["probabilities"], rtol=1e-7)
     assert clf.history_[list(expected["history"])].to_dict("list") == expected["history"]
 

@@ -260,3 +260,23 @@ def test_a_refused_or_interrupted_batch_changes_nothing(rng, Classifier, n_befor
             method(frame, -y)
     assert clf.state_ is before[1]
     assert_array_equal(clf.decision_function(frame), before[0])
+
+
+def test_a_stream_of_single_rows_ends_where_one_fit_would(rng):
+    X, y = blobs(rng, 1500, 4)
+    order, clf = np.argsort(y, kind="stable"), medppl.BayesianSVC()
+    for i in order:
+        clf.partial_fit(X[[i]], y[[i]], classes=[-1, 1])
+    mean, variance = medppl.BayesianSVC().fit(X, y).latent_mean_and_variance(X)
+    found, spread = clf.latent_mean_and_variance(X)
+    assert np.max(np.abs(found - mean) / np.sqrt(variance)) < 0.3
+    assert np.max(np.abs(np.sqrt(spread / variance) - 1)) < 0.1
+
+
+def test_a_softmax_forgets_while_its_basis_outgrows_a_joint_covariance(rng, monkeypatch):
+    monkeypatch.setattr(medppl.ep.beliefs, "JOINT_WEIGHTS", 200)
+    y = rng.integers(3, size=400)
+    X, clf = rng.normal(size=(400, 8)) + 4 * np.eye(8)[y], medppl.BayesianSVC("rbf", forgetting=0.1)
+    for start in range(0, 100, 10):
+        clf.partial_fit(X[start : start + 10], y[start : start + 10], classes=range(3))
+    assert clf.score(X[100:], y[100:]) > 0.95

@@ -31,15 +31,14 @@ class WideRows:
     def pulled(self, pull: np.ndarray) -> np.ndarray:
         return self.sd * (self._transposed @ pull)
 
-    def given(self, tau: np.ndarray, cavity: np.ndarray | None = None) -> tuple[np.ndarray, ...]:
+    def given(self, tau: np.ndarray, v: np.ndarray | float, steps: int) -> tuple[np.ndarray, ...]:
         """The scores' variances, log |I + K diag τ| and the weights' variances.
 
         As in approximate message passing, the weights count as uncorrelated: a row adds
-        x_ij² τ_i / (1 + τ_i v_i) to weight j's precision, where v_i = Σ_j x_ij² Var θ_j. `cavity`
-        is a guess at v.
+        x_ij² τ_i / (1 + τ_i v_i) to weight j's precision, where v_i = Σ_j x_ij² Var θ_j. So many
+        `steps` improve the given guess at v.
         """
-        v = 0.0 if cavity is None else cavity
-        for _ in range(3 if cavity is None else 1):
+        for _ in range(steps):
             gained = self.sd**2 * (self._squares.T @ (tau / (1 + tau * v)))
             left = self.sd**2 / (1 + gained)
             v = self._squares @ left

@@ -184,7 +184,8 @@ class Wide(Solver):
 
     def spread(self, curvature: np.ndarray, own: np.ndarray, last: Spread | None) -> Spread:
         tau = self.margin.separate(curvature)
-        variance, log_det, left = self.rows.given(tau, last.cavity if last else None)
+        guess, steps = (last.cavity, 1) if last else (0.0, 2)
+        variance, log_det, left = self.rows.given(tau, guess, steps)
         found = _separately(variance, float(log_det), tau, own)
         return Spread(*found, [np.sqrt(left)], self.rows.rough_guide(tau))
 

@@ -140,7 +140,7 @@ class MEDPosterior:
             variance = space_of(X, root).given(tau).variance
         else:
             rows = WideRows.with_intercept(wide[active], intercept_sd**-2)
-            variance = rows.given(tau[:, None])[0][:, 0]
+            variance = rows.given(tau[:, None], 0.0, steps=10)[0][:, 0]
         count = np.broadcast_to(copies, active.shape)[active]
         pull = count * (self.y * self.alpha)[active]
         scores[active] -= pull * variance / np.maximum(1 - count * tau * variance, 1e-12)

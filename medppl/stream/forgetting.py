@@ -90,9 +90,11 @@ def learned(
     # The pace of drift can change too, so no learner is ever ruled out.
     weights = np.array([each.log_weight for each in after])
     weights = (1 - change) * np.exp(weights - logsumexp(weights)) + change / len(after)
-    return tuple(
-        replace(e, log_weight=float(np.log(w))) for e, w in zip(after, weights, strict=True)
-    )
+    after = [replace(e, log_weight=float(np.log(w))) for e, w in zip(after, weights, strict=True)]
+    # A learner that restarted a while ago drops those labels only now, when it takes the lead.
+    new, since = after[best := int(weights.argmax())], leader(learners).since
+    after[best] = replace(new, lost=max(new.lost, (new.since - since) / max(clock - since, 1)))
+    return tuple(after)
 
 
 def _conditioned(belief: Belief, X: Rows, labels: Labels, is_scored: bool) -> tuple[Belief, float]:
