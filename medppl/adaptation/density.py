@@ -84,5 +84,5 @@ def _calibration(scores: np.ndarray, reference: Reference) -> tuple[float, np.nd
         gradient = np.append(slope * np.vdot(errors, scores) + pull, errors.sum(axis=0))
         return pull * x[0] / 2 - np.vdot(hits, log_chances), gradient
 
-    x = minimize(objective, np.zeros(1 + scores.shape[1]), jac=True, method="L-BFGS-B").x
+    x = minimize(objective, np.zeros(1 + scores.shape[1]), jac=True, method="BFGS", tol=1e-2).x
     return float(np.exp(x[0])), x[1:]

@@ -35,7 +35,7 @@ class View(NamedTuple):
 class Columns:
     """The target's encoded columns beside the reference's. Sparse ones are never rescaled.
 
-    `balance` is the one that best explains their moments.
+    `balance` is the one that best explains their moments. `tamed` differs from them in `wild` rows.
     """
 
     def __init__(self, reference: Reference, columns: Rows) -> None:
@@ -44,11 +44,13 @@ class Columns:
         self.means, self.squares = members @ source, members @ source**2
         sd = np.sqrt(self._moments(np.full(len(members), 1 / len(members)))[1])
         self.unit = np.divide(1, sd, out=0 * sd, where=sd > 1e-9 * np.abs(self.means[0]))
+        self.wild = np.zeros(0, dtype=int)
         if not self.is_sparse:
             # A wild cell is no drift, so it is drawn in to a fence far beyond the other rows.
             low, high = np.quantile(columns, [0.05, 0.95], axis=0, method="nearest")
             reach = 2 * np.maximum(high - low, 3 * sd)
-            columns = np.clip(columns, low - reach, high + reach)
+            given, columns = columns, np.clip(columns, low - reach, high + reach)
+            self.wild = np.flatnonzero(np.any(columns != given, axis=1))
             self.fourths = members @ np.square((source - self.means[reference.codes]) ** 2)
         self.tamed, self.mean = columns, columns.mean(axis=0)
         self.variance = np.maximum((columns**2).mean(axis=0) - self.mean**2, 0)

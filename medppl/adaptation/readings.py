@@ -57,7 +57,8 @@ class Readings:
         self.labelled = labelled[:MOST_LABELS]
         self.labels = np.eye(len(reference.balance))[codes[:MOST_LABELS]]
         self.labels *= max(len(codes) / MOST_LABELS, 1)
-        self.centre = self._scores(self.columns.tamed).mean(axis=0)
+        self._views: dict[bytes, tuple[np.ndarray, np.ndarray]] = {}
+        self.centre = self._viewed(View.unchanged(columns.shape[1]))[1]
         self.moved = self.columns.movement(self._scores, rng)
         self.drifts = drifts(self.moved, self.units.spread)
         counts = reference.balance * reference.size(reference.balance)
@@ -97,8 +98,7 @@ class Readings:
         rescaling = self.drifts[drift].rescaling
         for _ in range(3 if balance == "new" and rescaling is not None else 1):
             view = self.columns.view(shares, rescaling)
-            pivot = self._scores(view(self.columns.tamed)).mean(axis=0)
-            reading = Reading(drift, balance, view, self._scores(view(self.rows)) - pivot, pivot)
+            reading = Reading(drift, balance, view, *self._viewed(view))
             peak, before = self._climbed(reading, shares, rows), shares
             if np.abs((shares := peak.shares) - before).max() < 0.02:
                 break
@@ -121,6 +121,15 @@ class Readings:
         mode = Mode.climbed(arguments, 0.999 * shares + 0.001 / len(shares))
         log_prior = np.log(drift.probability * balance.probability)
         return Peak(reading, mode, log_prior + rows * _log_volume(reading.scores))
+
+    def _viewed(self, view: View) -> tuple[np.ndarray, np.ndarray]:
+        """The rows' scores about a pivot, and the pivot: their mean, with wild cells tamed."""
+        if (key := np.array(view).tobytes()) not in self._views:
+            scores, wild = self._scores(view(self.rows)), self.columns.wild
+            tamed = scores.copy()
+            tamed[wild] = self._scores(view(self.columns.tamed[wild]))
+            self._views[key] = scores - tamed.mean(axis=0), tamed.mean(axis=0)
+        return self._views[key]
 
     def _scores(self, columns: Rows) -> np.ndarray:
         return self.units(self.reference.log_odds(columns))

@@ -55,6 +55,10 @@ class Kernel(ABC):
     def diagonal(self, X: Rows) -> np.ndarray:
         """k(x, x) for each row."""
 
+    def times(self, A: Rows, B: Rows, weights: np.ndarray) -> np.ndarray:
+        """k(A, B) · weights."""
+        return self(A, B) @ weights
+
     def __add__(self, other: "Kernel") -> "Kernel":
         return Sum(self, other)
 
@@ -71,6 +75,9 @@ class Sum(Kernel):
         gram += self.second(A, B)
         return gram
 
+    def times(self, A: Rows, B: Rows, weights: np.ndarray) -> np.ndarray:
+        return self.first.times(A, B, weights) + self.second.times(A, B, weights)
+
     def diagonal(self, X: Rows) -> np.ndarray:
         return self.first.diagonal(X) + self.second.diagonal(X)
 
@@ -83,6 +90,9 @@ class Linear(Kernel):
 
     def __call__(self, A: Rows, B: Rows) -> np.ndarray:
         return dot(*_both_stretched(A, B, self.sd))
+
+    def times(self, A: Rows, B: Rows, weights: np.ndarray) -> np.ndarray:
+        return A @ ((B.T @ weights).T * self.sd**2).T
 
     def diagonal(self, X: Rows) -> np.ndarray:
         return squared_norms(stretched(X, self.sd))

@@ -66,8 +66,8 @@ class FeatureMap:
         def product(columns: Rows) -> np.ndarray:
             if not self.basis:
                 return columns @ slopes
-            gram = self.basis.kernel(columns, self.basis.landmarks)
-            return self._explicit(columns) @ slopes[:count] + gram @ on_landmarks
+            curved = self.basis.kernel.times(columns, self.basis.landmarks, on_landmarks)
+            return self._explicit(columns) @ slopes[:count] + curved
 
         parts = [product(self.encoding(X[block])) for block in self.blocks(X)]
         return np.concatenate(parts) + weights[:, -1]

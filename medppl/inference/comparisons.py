@@ -16,6 +16,7 @@ LEVEL = 0.001  # the nominal chance that a right claim fails, over all compariso
 MAX_RHAT = 1.01
 MAX_DIRECTIONS = 100
 BATCHES_PER_CHAIN = 25
+SLOWEST = 128  # the coordinates, by their batch means, among which the least ESS is sought
 TAILS = (0.01, 0.05, 0.95, 0.99)
 
 
@@ -112,7 +113,10 @@ def chain_checks(coordinates: np.ndarray, diverging: np.ndarray, least_ess: int)
     """Whether the chains, in the coordinates that NUTS moved in, are good enough to judge by."""
     with np.errstate(all="ignore"):  # a chain that never moved gives NaN, which does not pass
         rhat = np.max(split_gelman_rubin(coordinates))
-        sizes = effective_sample_size(coordinates)
+        centred = coordinates - coordinates.mean(axis=(0, 1))
+        blocks = _batches(centred).mean(axis=1)
+        slowness = blocks.var(axis=0) / np.einsum("cdj,cdj->j", centred, centred)
+        sizes = effective_sample_size(coordinates[..., np.argsort(slowness)[-SLOWEST:]])
     # NUTS can be so antithetic that the estimate overshoots and turns negative.
     ess = np.min(np.where(sizes < 0, diverging.size, sizes))
     return [

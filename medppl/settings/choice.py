@@ -141,8 +141,8 @@ def _extrapolated(
         return cavity
     if alpha.shape[1] == sample.n_scores:
         for block in row_blocks(len(sample), len(alpha)):
-            gram = kernel(sample.columns[block], evidence.sample.columns)
-            mean[block] = gram @ alpha + intercept_sd**2 * alpha.sum(axis=0)
+            mean[block] = kernel.times(sample.columns[block], evidence.sample.columns, alpha)
+        mean += intercept_sd**2 * alpha.sum(axis=0)
     return Cavity(mean, np.full(mean.shape, np.median(cavity.variance) / 2))
 
 
