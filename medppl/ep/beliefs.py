@@ -57,10 +57,10 @@ class Belief(Protocol):
         self,
         X: np.ndarray,
         labels: Labels,
-        start: Cavity | None = None,
+        start: Start | None = None,
         tolerance: float = TOLERANCE,
     ) -> tuple[Self, Info]:
-        """The belief given the labels of rows X, and what else EP found, from these cavities."""
+        """The belief given the labels of rows X, and what else EP found."""
 
     def widened(self, sds: np.ndarray) -> Self:
         """With independent N(0, sd²) coordinates added just before the last, the intercept."""
@@ -130,7 +130,7 @@ class Joint:
         self,
         X: np.ndarray,
         labels: Labels,
-        start: Cavity | None = None,
+        start: Start | None = None,
         tolerance: float = TOLERANCE,
     ) -> tuple["Joint", Info]:
         margin, space = labels.margin, space_of(X, self.root) if len(self.mean) == 1 else None
@@ -205,7 +205,7 @@ class ByClass:
         self,
         X: np.ndarray,
         labels: Labels,
-        start: Cavity | None = None,
+        start: Start | None = None,
         tolerance: float = TOLERANCE,
     ) -> tuple["ByClass", Info]:
         A, spaces = times_root(X, self.root), list[Space]()
@@ -217,13 +217,13 @@ class ByClass:
         else:
             spaces = [AmongColumns(X, self.marginal(k).root) for k in range(len(self.mean))]
         info = _propagate(self, ByScore(labels.margin, spaces), X, labels, start, tolerance)
-        u, roots = info.mean.coefficients.T, info.spread.roots
-        if isinstance(spaces[0], AmongRows):
+        u, roots = info.mean.coefficients.T, list[np.ndarray | None](info.spread.roots)
+        if columns := [each for each in spaces if isinstance(each, AmongColumns)]:
+            shifts = np.array([space.root @ each for space, each in zip(cycle(columns), u)])
+            roots = [None] * len(u)
+        else:
             whitened = [h - (B @ h) @ B for h, B in zip(u @ A, self.explained, strict=True)]
             shifts = np.array(whitened) @ self.root.T
-        else:
-            shifts = np.array([space.root @ each for space, each in zip(cycle(spaces), u)])
-            roots = [None] * len(u)
         explained = map(partial(_explained, A), self.explained, info.spread.tau.T, roots)
         return ByClass(self.mean + shifts, self.root, tuple(explained)), info
 
@@ -263,7 +263,7 @@ class Diagonal:
         self,
         X: sparse.csr_array,
         labels: Labels,
-        start: Cavity | None = None,
+        start: Start | None = None,
         tolerance: float = TOLERANCE,
     ) -> tuple["Diagonal", Info]:
         used, narrower = used_columns(X)
@@ -299,18 +299,15 @@ def _propagate(
     solver: Solver,
     X: np.ndarray,
     labels: Labels,
-    start: Cavity | None,
+    start: Start | None,
     tolerance: float,
 ) -> Info:
-    if start:
-        first = Start.at(start, labels)
-    elif X.shape[0] > max(COARSE_ROWS, 1.5 * X.shape[1]) and not sparse.issparse(X):
+    if not start and X.shape[0] > max(COARSE_ROWS, 1.5 * X.shape[1]) and not sparse.issparse(X):
         fewer = replace(labels, codes=labels.codes[::4], weights=labels.weights[::4], tilt=0.0)
         scores = prior.condition(X[::4], fewer, tolerance=0.2)[0].scores(X)
-        first = from_guess(Cavity(scores.mean, scores.contrasts()[1] / 2), labels)
-    else:
-        first = from_prior(solver, prior.scores(X), labels, X.shape[1])
-    return propagate(solver, X @ prior.mean.T, labels, first, tolerance)
+        start = from_guess(Cavity(scores.mean, scores.contrasts()[1] / 2), labels)
+    start = start or from_prior(solver, prior.scores(X), labels, X.shape[1])
+    return propagate(solver, X @ prior.mean.T, labels, start, tolerance)
 
 
 def _with_zeros(rows: np.ndarray, count: int) -> np.ndarray:

@@ -40,6 +40,7 @@ class Start(NamedTuple):
     cavity: Cavity
     sites: Sites
     is_matched: bool
+    damping: float = 1.0
 
     @classmethod
     def at(cls, cavity: Cavity, labels: Labels) -> "Start":
@@ -54,6 +55,7 @@ class Info:
     sites: Sites
     mean: Mean
     spread: Spread
+    damping: float
 
     @cached_property
     def cavity(self) -> Cavity:
@@ -69,7 +71,7 @@ class Info:
     @property
     def resumed(self) -> Start:
         """The start of a run on the same labels under another prior."""
-        return Start(self.cavity, self.matched.sites, True)
+        return Start(self.cavity, self.matched.sites, True, self.damping)
 
     @property
     def freedom(self) -> float:
@@ -107,10 +109,10 @@ def propagate(
     dear to find waits until the mean has settled, and is needed only two or three times.
     """
     weights, is_dear = labels.weights[:, None], solver.order > DEAR_ORDER
-    cavity, sites, is_matched = start
+    cavity, sites, is_matched, damping = start
     spread = solver.guess(weights * sites.curvature, cavity.variance) if is_dear else None
     factorised = last = last_step = None
-    damping, is_due, is_fresh = 1.0, False, False
+    is_due = is_fresh = False
     for sweep in range(1, MAX_SWEEPS + 1):
         progress.tick("EP sweep")
         curvature = weights * sites.curvature
@@ -121,7 +123,8 @@ def propagate(
                 break
         pull = weights * sites.at(prior_mean, labels.margin).slope + labels.tilt
         mean = solver.mean(spread, curvature, pull, last.mean if last else None)
-        info = Info(labels, sites.at(prior_mean + mean.scores, labels.margin), mean, spread)
+        sites = sites.at(prior_mean + mean.scores, labels.margin)
+        info = Info(labels, sites, mean, spread, damping)
         was_fresh, is_fresh, is_due = is_fresh, factorised is curvature, not is_dear
         if is_fresh and is_matched and _next_move(info, cavity) <= tolerance:
             return info
@@ -137,7 +140,7 @@ def propagate(
             damping, last_step = min(_relaxed(damping, step, last_step), PATIENCE / sweep), step
         is_dear &= sweep < PATIENCE
         cavity, last, is_matched = info.cavity, info, damping == 1
-        sites = _blended(info.sites, info.matched.sites, damping, labels.margin)
+        sites = _blended(sites, info.matched.sites, damping, labels.margin)
     raise ConvergenceError(
         f"Expectation propagation did not converge in {sweep} sweeps. Lower C, which is too "
         "high for labels this noisy, or standardise the columns."

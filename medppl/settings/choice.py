@@ -8,6 +8,7 @@ import numpy as np
 from medppl import checks
 from medppl.algebra.linalg import row_blocks
 from medppl.ep.margins import Cavity
+from medppl.ep.sweeps import Start
 from medppl.features.basis import Basis
 from medppl.features.encoding import Encoding
 from medppl.features.kernels import Kernel, Rows, stack
@@ -27,11 +28,11 @@ JUDGED_ROWS = 500  # a kernel's settings cost the cube of this
 
 
 class Choice(NamedTuple):
-    """The features, the prior before smoothing, and a guess at the sample's cavities, if any."""
+    """The features, the prior before smoothing, and a start for EP on the sample, if any."""
 
     features: FeatureMap
     prior: Prior
-    cavity: Cavity | None
+    start: Start | None
 
 
 def choose_prior(
@@ -70,7 +71,7 @@ def choose_prior(
         choice, evidence = _curved(encoding, sample, judged, typical, given, options)
     else:
         choice, evidence = _linear(encoding, sample, given, options, guess), None
-    (features, prior, cavity), found, joined = choice, None, labelled[:0]
+    (features, prior, start), found, joined = choice, None, labelled[:0]
     if options.beta:
         found, joined = Smoothing("L", options.beta), graph_rows(labelled, unlabelled)
     elif may_smooth:
@@ -85,7 +86,7 @@ def choose_prior(
     grown = grown.grown(unlabelled, max_rank) if found else grown
     prior = prior.widened(np.ones(grown.rank - features.rank))
     if not found:
-        return Choice(grown, prior, cavity)
+        return Choice(grown, prior, start)
     graph = Graph.over(joined, found, n_rows if options.beta else 0, options, grown.rank)
     prior = replace(prior.scaled(found.gain, prior.sd[-1]), graph=graph)
     return Choice(replace(grown, unseen_sd=found.gain * grown.unseen_sd), prior, None)
@@ -104,9 +105,9 @@ def _linear(
     if not encoding.is_sparse:
         checks.fits("The covariance with its workspace", (5, size, size), "Lower max_rank.")
     rows = FeatureMap(encoding, np.zeros(0)).of_encoded(sample.columns)
-    scales, cavity = choose_scales(rows, sample, encoding.block, given, options.prior_sd, guess)
+    scales, start = choose_scales(rows, sample, encoding.block, given, options.prior_sd, guess)
     sd = np.where(np.isnan(given.sd), np.append(scales[encoding.block], 0), given.sd)
-    return Choice(FeatureMap(encoding, scales), Prior(given.mean, sd), cavity)
+    return Choice(FeatureMap(encoding, scales), Prior(given.mean, sd), start)
 
 
 def _curved(
@@ -125,25 +126,27 @@ def _curved(
     kernel, scales, evidence = choose_kernel(judged, typical, encoding, given, options)
     own = np.flatnonzero(~np.isnan(given.sd))
     features = FeatureMap(encoding, scales, Basis.empty(kernel, typical), own[:-1])
-    cavity = _extrapolated(evidence, kernel, given.sd[-1], sample)
-    return Choice(features, Prior(given.mean[own], given.sd[own]), cavity), evidence
+    start = _extrapolated(evidence, kernel, given.sd[-1], sample)
+    return Choice(features, Prior(given.mean[own], given.sd[own]), start), evidence
 
 
 def _extrapolated(
     evidence: Evidence, kernel: Kernel, intercept_sd: float, sample: Sample
-) -> Cavity | None:
-    """A guess at the sample's cavities, from the fit to the judged rows."""
+) -> Start | None:
+    """A start for the whole sample, from the fit to the judged rows."""
     if not evidence.last:
         return None
     cavity, alpha = evidence.last.cavity, evidence.last.mean.coefficients
     mean = np.zeros((len(sample), sample.n_scores))
     if cavity.mean.shape == mean.shape:
-        return cavity
+        return evidence.last.resumed
     if alpha.shape[1] == sample.n_scores:
         for block in row_blocks(len(sample), len(alpha)):
             mean[block] = kernel.times(sample.columns[block], evidence.sample.columns, alpha)
         mean += intercept_sd**2 * alpha.sum(axis=0)
-    return Cavity(mean, np.full(mean.shape, np.median(cavity.variance) / 2))
+    return Start.at(
+        Cavity(mean, np.full(mean.shape, np.median(cavity.variance) / 2)), sample.labels
+    )
 
 
 def _smoothing(choice: Choice, evidence: Evidence, X: Rows, options: Options) -> Smoothing | None:

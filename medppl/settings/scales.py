@@ -6,21 +6,20 @@ import numpy as np
 from scipy import sparse
 
 from medppl.ep.beliefs import prior_belief
-from medppl.ep.margins import Cavity
-from medppl.ep.sweeps import TOLERANCE
+from medppl.ep.sweeps import TOLERANCE, Start
 from medppl.features.kernels import Rows
 from medppl.settings.ascent import ROUGH, Slope, ascend
 from medppl.settings.given import Given
 from medppl.settings.sample import Sample
 
-PRECISION = 0.03  # how far the scale's last step may still move the scores, in their sds
+PRECISION = 6  # how far the scale's last step may still move the scores, in EP's tolerances
 
 
 class Guess(NamedTuple):
-    """Where an earlier fit ended: its scales, and cavities for today's sample."""
+    """Where an earlier fit ended: its scales, and a start for today's sample."""
 
     scales: np.ndarray
-    cavity: Cavity
+    start: Start
 
 
 def hyperprior(features: Rows, block: np.ndarray, n_labels: float) -> tuple[np.ndarray, ...]:
@@ -48,8 +47,8 @@ def choose_scales(
     given: Given,
     shared: float | None,
     guess: Guess | None,
-) -> tuple[np.ndarray, Cavity | None]:
-    """Each block's scale s, and EP's cavities there. `shared`, if given, is block 0's.
+) -> tuple[np.ndarray, Start | None]:
+    """Each block's scale s, and where EP can resume. `shared`, if given, is block 0's.
 
     The evidence's slope in log s is Σ (E[θ_j²] / s² − 1) over the block's weights.
     """
@@ -58,10 +57,10 @@ def choose_scales(
         centre[0], sd[0] = np.log(shared), 0
     free = np.flatnonzero(np.isnan(given.sd))
     sd[np.bincount(block[free], minlength=len(sd)) == 0] = 0
-    cavity = guess.cavity if guess else None
+    resumed = guess.start if guess else None
     start = np.log(guess.scales) if guess and len(guess.scales) == len(sd) else None
     if not (sd.any() and len(sample)):
-        return np.exp(centre), cavity
+        return np.exp(centre), resumed
 
     is_sparse, labels = sparse.issparse(features), sample.labels
     tolerance = ROUGH if is_sparse else TOLERANCE / (4 if sample.n_scores == 1 else 1)
@@ -70,19 +69,19 @@ def choose_scales(
         return np.bincount(block[free], values.sum(axis=0)[free], len(sd))
 
     def evidence(h: np.ndarray) -> Slope:
-        nonlocal cavity
+        nonlocal resumed
         sds = given.sd.copy()
         sds[free] = np.exp(h)[block[free]]
         prior = prior_belief(given.mean, sds if is_sparse else np.diag(sds), labels)
-        belief, info = prior.condition(features, labels, cavity, tolerance if cavity else ROUGH)
-        cavity, left, size = info.cavity, belief.variance / sds**2, (belief.mean / sds) ** 2
+        belief, info = prior.condition(features, labels, resumed, tolerance if resumed else ROUGH)
+        resumed, left, size = info.resumed, belief.variance / sds**2, (belief.mean / sds) ** 2
         learned = (1 - left) * info.freedom / (np.sum(1 - left) + 1e-100)
         length, count = by_block(size), by_block(learned)
         # Far from the top the slope is more nearly linear in log(length / count) than in itself.
         curvature = 2 * by_block(learned**2) * np.sqrt((length + 1) / (count + 1))
         # A step δ pulls on the weights by 2δμ/s², and promises δ²/2 times the curvature.
         moved = by_block(size * left).sum() + 1e-9
-        least_gain = min(PRECISION**2 * (1 + curvature.sum()) / (8 * moved), 0.1)
+        least_gain = min((PRECISION * tolerance) ** 2 * (1 + curvature.sum()) / (8 * moved), 0.1)
         return Slope(length - count, curvature, len(sample) / 2000 if is_sparse else least_gain)
 
-    return np.exp(ascend(evidence, centre, sd, lowest, start)), cavity
+    return np.exp(ascend(evidence, centre, sd, lowest, start)), resumed

@@ -12,9 +12,8 @@ import numpy as np
 from scipy import sparse
 
 from medppl.ep.beliefs import Belief, Joint
-from medppl.ep.margins import Cavity
 from medppl.ep.response import with_response
-from medppl.ep.sweeps import Info, Labels
+from medppl.ep.sweeps import Info, Labels, Start
 from medppl.features.kernels import Rows
 from medppl.settings.prior import Prior
 from medppl.settings.scales import Guess
@@ -85,7 +84,8 @@ class Conditioned(State):
         if len(likelihood.rows) == 0:
             return likelihood, None
         X, labels = self.features.of_encoded(likelihood.sample.columns), likelihood.labels
-        return likelihood, self._prior_belief(labels).condition(X, labels, self.belief.scores(X))[1]
+        start = Start.at(self.belief.scores(X), labels)
+        return likelihood, self._prior_belief(labels).condition(X, labels, start)[1]
 
     @cached_property
     def moments(self) -> Belief:  # type: ignore[override]
@@ -153,15 +153,15 @@ class Conditioned(State):
         """In the form of the posterior, which stays as it is while a basis grows."""
         return self.inherited or self.prior.belief(self.features, labels, type(self.belief))
 
-    def _guess(self, likelihood: Likelihood) -> Guess | None:
+    def _start(self, belief: Belief, likelihood: Likelihood) -> Start | None:
         """A linear model's present fit, from which a fresh one needs only a few sweeps."""
         if self.features.basis or self.calibration or self.context.options.C != 1:
             return None
         rows = np.empty(len(likelihood.sample), dtype=int)
         rows[likelihood.place] = likelihood.rows
-        kept = self.context.memory.kept
-        mean, spread = self._scores(self.belief, kept.rows[rows])
-        return Guess(self.features.unseen_sd, Cavity(mean - kept.optimism[rows], spread))
+        return Start.at(
+            self._scores(belief, self.context.memory.kept.rows[rows]), likelihood.labels
+        )
 
     def _in_passing(self, context: Context, labelled: Kept) -> Self:
         """Condition on the batch alone, with the settings as they are."""
@@ -207,34 +207,42 @@ class Conditioned(State):
     ) -> tuple[Self, Likelihood, Info | None]:
         """Choose the settings and condition on all kept rows. The rest is the leader's."""
         best, margin = leader(old.learners) if old else None, margin_of(context)
+
+        def resumed(learner: Learner | None, own: Likelihood) -> Start | None:
+            """Only a state that has seen this batch in passing knows where EP will end."""
+            return (
+                old._start(learner.belief, own)
+                if old and learner and old.context is context
+                else None
+            )
+
         if old and old._is_pinned:
             suited = context.encoding(np.ones(len(context.memory.kept.codes)))
             features = replace(old.features, encoding=old.features.encoding.awakened(suited))
-            likelihood, cavity = Likelihood.of(context, features.encoding, best), None
+            likelihood, start = Likelihood.of(context, features.encoding, best), None
             prior, inherited = old.prior, old.inherited
         else:
             kept = context.memory.kept
-            encoding = context.encoding(
-                kept.weights * (best.retention(kept, context.memory) if best else 1)
-            )
+            retained = best.retention(kept, context.memory) if best else 1
+            encoding = context.encoding(kept.weights * retained)
             likelihood = Likelihood.of(context, encoding, best)
-            guess = old._guess(likelihood) if old and old.context is context else None
-            features, prior, cavity = context.chosen(encoding, likelihood.sample, guess)
+            start = resumed(best, likelihood)
+            guess = Guess(old.features.unseen_sd, start) if old and start else None
+            features, prior, start = context.chosen(encoding, likelihood.sample, guess)
             prior, inherited = prior.smoothed(features), None
-        start = inherited or prior.belief(features, likelihood.labels)
-        belief, info = likelihood.applied(start, features, cavity if margin.C == 1 else None)
+        before = inherited or prior.belief(features, likelihood.labels)
+        belief, info = likelihood.applied(before, features, start if margin.C == 1 else None)
 
         def refitted(learner: Learner) -> Learner:
             if learner is best:
                 return replace(learner, belief=belief)
             own = Likelihood.of(context, features.encoding, learner)
-            return replace(learner, belief=own.applied(start, features)[0])
+            return replace(learner, belief=own.applied(before, features, resumed(learner, own))[0])
 
-        learners = (
-            tuple(map(refitted, old.learners))
-            if old
-            else learners_for(context.options.forgetting, belief)
-        )
+        if old:
+            learners = tuple(map(refitted, old.learners))
+        else:
+            learners = learners_for(context.options.forgetting, belief)
         calibration = old.calibration if old and inherited else None
         if not margin.is_likelihood and not inherited:
             calibration = Calibration.blank(context.n_scores)

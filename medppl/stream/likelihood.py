@@ -6,9 +6,9 @@ import numpy as np
 
 from medppl import checks
 from medppl.ep.beliefs import Belief
-from medppl.ep.margins import Cavity, Hinge, Logistic, Margin
+from medppl.ep.margins import Hinge, Logistic, Margin
 from medppl.ep.softmax import Softmax
-from medppl.ep.sweeps import Info, Labels
+from medppl.ep.sweeps import Info, Labels, Start
 from medppl.features.encoding import Encoding
 from medppl.features.map import FeatureMap
 from medppl.settings.sample import Sample
@@ -42,7 +42,7 @@ class Likelihood(NamedTuple):
         return cls(sample, place, rows, labels)
 
     def applied(
-        self, prior: Belief, features: FeatureMap, start: Cavity | None = None
+        self, prior: Belief, features: FeatureMap, start: Start | None = None
     ) -> tuple[Belief, Info | None]:
         """The prior times this factor, and what EP found if there is any label."""
         if len(self.rows) == 0:
