@@ -30,6 +30,13 @@ def number_or_auto(name: str, value: Any, **bounds: float) -> float | None:
     return None if isinstance(value, str) and value == "auto" else number(name, value, **bounds)
 
 
+def share(name: str, value: Any) -> float:
+    """A number from 0 to 1."""
+    if number(name, value, least=0) > 1:
+        raise ValueError(f"{name} is a share, from 0 to 1; got {value!r}.")
+    return float(value)
+
+
 def tails(level: Any) -> list[float]:
     """The two quantiles' levels that bound a central interval."""
     if not 0 < number("level", level) < 1:
@@ -79,7 +86,7 @@ def array(name: str, values: Any, shape: tuple[int | None, ...]) -> np.ndarray:
     return result
 
 
-def finite(name: str, values: Any, columns: np.ndarray | None = None) -> None:
+def finite(name: str, values: Any) -> None:
     """Refuse NaN and infinity in a dense or sparse array, naming the first place."""
     if sparse.issparse(values):
         if np.isfinite(values.data).all():
@@ -92,16 +99,10 @@ def finite(name: str, values: Any, columns: np.ndarray | None = None) -> None:
         place = list(np.argwhere(~np.isfinite(values))[0])
     where = f"row {place[0]}" if place else "its one value"
     if len(place) == 2:
-        where += f", column {place[1] if columns is None else repr(columns[place[1]])}"
+        where += f", column {place[1]}"
     raise ValueError(
         f"{name} must be finite, but has NaN or infinity at {where}. Impute or drop such values."
     )
-
-
-def same_length(n_rows: int, n_labels: int) -> None:
-    """Refuse rows and labels of different lengths."""
-    if n_rows != n_labels:
-        raise ValueError(f"X has {n_rows} rows but y has {n_labels}; mark missing labels with NaN.")
 
 
 def symmetric(name: str, matrix: Any) -> None:

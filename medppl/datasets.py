@@ -45,8 +45,7 @@ def batches(
     X, y = indexable(X, y)
     check_aligned(X, y, "y")
     checks.count("size", size)
-    if checks.number("labelled", labelled, least=0) > 1:
-        raise ValueError(f"labelled is a share, from 0 to 1; got {labelled!r}.")
+    checks.share("labelled", labelled)
     rng = np.random.default_rng(seed)
     order = rng.permutation(len(y)) if shuffle else np.arange(len(y))
     parts = [order[start : start + size] for start in range(0, len(y), size)]
@@ -102,8 +101,6 @@ def two_gaussians(
     """
     if case not in (1, 2, 3, 4):
         raise ValueError(f"case must be 1, 2, 3 or 4; got {case!r}.")
-    if balance is not None and checks.number("balance", balance, least=0) > 1:
-        raise ValueError(f"balance is a share, from 0 to 1; got {balance!r}.")
     rng = np.random.default_rng(seed)
 
     def draw(size: int, share: float, moved: bool) -> tuple[np.ndarray, np.ndarray]:
@@ -112,7 +109,7 @@ def two_gaussians(
         return rng.normal(means[y, None], np.sqrt(variances[y, None]), (size, 2)), y
 
     X, y = draw(checks.count("n", n), 0.5, moved=False)
-    share = (0.7 if case >= 3 else 0.5) if balance is None else balance
+    share = (0.7 if case >= 3 else 0.5) if balance is None else checks.share("balance", balance)
     X_new, y_new = draw(checks.count("n_new", n_new), share, moved=case in (2, 4))
     return Shift(X, y, np.multiply(gain, X_new) + offset, y_new)
 

@@ -10,7 +10,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 
-from medppl.tables.schema import Schema, check_aligned, row_labels
+from medppl.tables.frames import check_aligned, row_labels
+from medppl.tables.schema import Schema
 
 NAN = np.nan
 CELLS = {

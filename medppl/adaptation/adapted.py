@@ -9,7 +9,6 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 from numpyro.diagnostics import split_gelman_rubin
-from scipy.special import softmax
 from sklearn.base import BaseEstimator, ClassifierMixin
 
 from medppl import checks, progress
@@ -24,9 +23,8 @@ from medppl.features.kernels import Rows
 from medppl.inference.containers import InferenceData, to_arviz
 from medppl.inference.nuts import Run
 from medppl.storage import files
-from medppl.stream.calibration import logits
+from medppl.stream.calibration import probabilities_of
 from medppl.tables import labels
-from medppl.tables.schema import check_aligned
 
 MATCHED_ROWS = 2048  # a random sample stands for a larger target
 MEAN_DRAWS, INTERVAL_DRAWS = 200, 1000
@@ -72,10 +70,9 @@ class AdaptedClassifier(Predictor, ClassifierMixin, BaseEstimator):
             raise ValueError("X_new has values so large that their moments overflow.")
         codes = np.full(rows.shape[0], -1)
         if y is not None:
-            found = labels.read_labels(y, self.unlabeled)
-            checks.same_length(len(codes), len(found[0]))
-            check_aligned(X, y, "y")
-            codes = labels.encode(*found, state.classes)
+            codes = labels.encode(
+                *labels.labels_of(X, len(codes), y, self.unlabeled), state.classes
+            )
         reference, rng = Reference.of(state), np.random.default_rng(self.seed)
         order = rng.permutation(len(codes))
         known, sample = order[codes[order] >= 0], rows[order[:MATCHED_ROWS]]
@@ -217,7 +214,7 @@ class AdaptedClassifier(Predictor, ClassifierMixin, BaseEstimator):
         def ends(x: Rows) -> np.ndarray:
             rng = np.random.default_rng(0)  # the same draws for every block of rows
             drawn = [each.log_odds(state, x, each.draws.thinned(n), rng) for each, n in modes]
-            return np.quantile(softmax(logits(np.concatenate(drawn)), axis=2), levels, axis=0)
+            return np.quantile(probabilities_of(np.concatenate(drawn)), levels, axis=0)
 
         return np.concatenate([ends(x) for x in blocks(state, rows, INTERVAL_DRAWS)], axis=1)
 
@@ -241,7 +238,7 @@ class AdaptedClassifier(Predictor, ClassifierMixin, BaseEstimator):
             if rows is not None:
                 scores = each.log_odds(self.state_, rows, draws, rng)
                 parts[-1]["score"] = scores if scores.shape[2] > 1 else scores[..., 0]
-                parts[-1]["probability"] = softmax(logits(scores), axis=2)
+                parts[-1]["probability"] = probabilities_of(scores)
         order = rng.permutation(total).reshape(run.chains, run.draws)
         return self._container({k: np.concatenate([p[k] for p in parts])[order] for k in parts[0]})
 

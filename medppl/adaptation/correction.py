@@ -54,8 +54,8 @@ class Correction(NamedTuple):
 
     def parts(self, state: State, rows: Rows) -> tuple[Cavity, np.ndarray, np.ndarray]:
         """The source's log odds f in this view, and the mean and variance that δ adds."""
-        features = state.features.of_encoded(columns := self.view(state.features.encoding(rows)))
-        scores = state.belief.scores(features).widened(state.missed(rows, columns, features))
+        features, missed = state.seen(rows, self.view(state.features.encoding(rows)))
+        scores = state.belief.scores(features).widened(missed)
         return state.log_odds(scores), *self.move.scores(features)
 
     def typical(self, state: State, rows: Rows) -> tuple[Cavity, np.ndarray]:
@@ -68,16 +68,13 @@ class Correction(NamedTuple):
         """The mean probabilities under each of `count` draws, with axes (draw, row, class)."""
         (scores, f), draws = self.typical(state, rows), self.draws.thinned(count)
         if state.calibration:
-            doubt, damping = state.calibration.doubt, np.ones(1)
-            chances = (1 - doubt) * softmax(logits(scores.mean), axis=1)
-            chances += doubt / chances.shape[1]
+            chances, damping = state.calibration.chances(scores.mean), np.ones(1)
         else:  # The weights' uncertainty damps a change in the log odds, as in a probit.
             chances = state.link.probabilities(scores)
             damping = (1 + np.pi / 8 * scores.contrasts()[1].mean(axis=1, keepdims=True)) ** -0.5
         gain, shift = self.draws.typical()
-        change = (draws.gain[:, None, None] - gain) * f + (draws.offset + draws.tilt - shift)[
-            :, None
-        ]
+        shifts = draws.offset + draws.tilt - shift
+        change = (draws.gain[:, None, None] - gain) * f + shifts[:, None]
         return softmax(np.log(chances + 1e-300) + logits(damping * change), axis=2)
 
     def moments(self, state: State, rows: Rows) -> Cavity:

@@ -11,6 +11,7 @@ from medppl.adaptation.modes import Arguments, Mode
 from medppl.adaptation.movement import Columns, View
 from medppl.adaptation.reference import Reference
 from medppl.features.kernels import Rows
+from medppl.inference.span import padded
 from medppl.models.drift import Target, balances, drifts
 
 BINS, POINTS = 64, 1024  # that stand for scores on a line, and in more dimensions
@@ -158,4 +159,4 @@ def _padded(values: np.ndarray, size: int, growth: int) -> np.ndarray:
     """Zeros added up to one of a few sizes, so that few are ever compiled."""
     while size < len(values):
         size *= growth
-    return np.concatenate([values, np.zeros((size - len(values), *values.shape[1:]))])
+    return padded(values, size, *values.shape[1:])

@@ -1,13 +1,12 @@
 """The labelled training rows that a target is matched to."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import jax
 import numpy as np
 
 from medppl.ep.margins import Cavity
-from medppl.features.encoding import Encoding
 from medppl.features.kernels import Rows
 from medppl.models import parzen_distance
 from medppl.stream.state import State
@@ -64,9 +63,7 @@ class Reference:
     def log_odds(self, columns: Rows) -> np.ndarray:
         """The mean log odds of rows that have been encoded already."""
         features = self.state.features
-        plain = Encoding.as_given(columns.shape[1])
-        plain = replace(plain, is_sparse=features.encoding.is_sparse)
-        return replace(features, encoding=plain).times(columns, self.weights)
+        return features.encoded_times((columns[b] for b in features.blocks(columns)), self.weights)
 
     @cached_property
     def bandwidth(self) -> np.ndarray:

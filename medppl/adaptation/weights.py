@@ -36,7 +36,7 @@ class Move(NamedTuple):
     def scores(self, features: Rows) -> tuple[np.ndarray, np.ndarray]:
         """The mean of each row's δ·(φ − centre), and its variance."""
         rows = features[:, self.used]
-        lengths = (rows**2).sum(axis=1) - 2 * (rows @ self.centre) + self.centre @ self.centre
+        lengths = squared_norms(rows) - 2 * (rows @ self.centre) + self.centre @ self.centre
         explained = squared_norms(rows @ self.learned.T - self.learned @ self.centre)
         variance = np.maximum(self.variance * lengths - explained, 0)
         return rows @ self.mean.T - self.mean @ self.centre, variance

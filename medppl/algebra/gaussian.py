@@ -2,18 +2,18 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 
 from medppl.algebra.linalg import (
     add_diagonal,
     frozen,
-    inverse_root,
     invert_lower,
     squared_norms,
     times_root,
 )
-from medppl.algebra.spaces import narrowed
+from medppl.algebra.spaces import narrowed, whitened_form
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,13 +41,14 @@ class Gaussian:
         inverse = np.linalg.inv(self.root)
         return frozen(inverse.T @ inverse)
 
-    def variance(self, X: np.ndarray) -> np.ndarray:
+    def score_variance(self, X: np.ndarray) -> np.ndarray:
         """Var(xᵀθ) for each row x."""
         return squared_norms(times_root(X, self.root))
 
-    def shifted(self, pull: np.ndarray) -> "Gaussian":
+    def shifted(self, pull: np.ndarray) -> Self:
         """The density times exp(hᵀθ), with h = `pull`."""
-        return Gaussian(self.mean + self.root @ (pull @ self.root), self.root)
+        shift = self.root @ (pull @ self.root)
+        return type(self)(self.mean + shift.reshape(self.mean.shape), self.root)
 
     def kl_divergence(self, other: "Gaussian") -> float:
         """KL(self ‖ other)."""
@@ -58,7 +59,7 @@ class Gaussian:
 
 def add_precision(root: np.ndarray, extra: np.ndarray) -> np.ndarray:
     """The root of (G + P)⁻¹, given the root S of G⁻¹ and P = `extra`: S (I + SᵀPS)^(−1/2)."""
-    return frozen(narrowed(root, extra)[0])
+    return frozen(narrowed(root, whitened_form(extra, root))[0])
 
 
 def add_rows(root: np.ndarray, rows: np.ndarray) -> np.ndarray:
@@ -68,14 +69,9 @@ def add_rows(root: np.ndarray, rows: np.ndarray) -> np.ndarray:
     """
     whitened = times_root(rows, root)
     if 2 * len(rows) > len(root):
-        return _shrunk(root, whitened.T @ whitened)
+        return frozen(narrowed(root, whitened.T @ whitened)[0])
     lower = np.linalg.cholesky(add_diagonal(whitened @ whitened.T, 1.0))
     shifted = add_diagonal(lower.copy(), 1.0)
     core = invert_lower(lower).T @ invert_lower(shifted)
     change = (root @ whitened.T) @ (core @ whitened)
     return np.subtract(root, change, out=change)
-
-
-def _shrunk(root: np.ndarray, whitened_precision: np.ndarray) -> np.ndarray:
-    """S (I + whitened_precision)^(−1/2), frozen so that the classes can go on sharing one array."""
-    return frozen(times_root(inverse_root(add_diagonal(whitened_precision, 1.0)).T, root.T).T)

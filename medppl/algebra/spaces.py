@@ -98,14 +98,18 @@ class AmongColumns:
     def pulled(self, pull: np.ndarray) -> np.ndarray:
         return self.root.T @ (self.X.T @ pull)
 
+    def hessian(self, tau: np.ndarray) -> np.ndarray:
+        """SᵀXᵀ diag(τ) XS."""
+        return whitened_form(weighted_gram(self.X, tau), self.root)
+
     def given(self, tau: np.ndarray) -> Factor:
-        root, log_det, guide = narrowed(self.root, weighted_gram(self.X, tau))
+        root, log_det, guide = narrowed(self.root, self.hessian(tau))
         blocks = row_blocks(len(self.X), min(len(root), 256))
         variance = np.concatenate([squared_norms(times_root(self.X[b], root)) for b in blocks])
         return Factor(variance, log_det, root, guide)
 
     def rough_guide(self, tau: np.ndarray) -> Guide:
-        return narrowed(self.root, weighted_gram(self.X, tau))[2]
+        return narrowed(self.root, self.hessian(tau))[2]
 
 
 Space: TypeAlias = AmongRows | AmongColumns
@@ -152,9 +156,14 @@ def iterated(
     return stack
 
 
+def whitened_form(precision: np.ndarray, root: np.ndarray) -> np.ndarray:
+    """SᵀPS, for P = `precision` and S = `root`."""
+    return times_root(times_root(precision, root).T, root)
+
+
 def narrowed(root: np.ndarray, extra: np.ndarray) -> tuple[np.ndarray, float, Guide]:
-    """The root once the precision gains P = `extra`: SH^(−1/2), with H = I + SᵀPS; log |H|; H⁻¹."""
-    shrink = inverse_root(add_diagonal(times_root(times_root(extra, root).T, root), 1.0))
+    """The root SH^(−1/2) once the whitened precision is H = I + `extra`; log |H|; and H⁻¹."""
+    shrink = inverse_root(add_diagonal(extra, 1.0))
     log_det = float(-2 * np.log(shrink.diagonal()).sum())
     return times_root(shrink.T, root.T).T, log_det, partial(_times_square, shrink)
 

@@ -4,7 +4,7 @@ Three forms share an interface. They differ only in how much of the covariance t
 """
 
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from itertools import cycle
 from typing import Protocol, Self
 
@@ -14,7 +14,6 @@ from scipy import sparse
 from medppl.algebra.gaussian import Gaussian, add_precision, add_rows
 from medppl.algebra.linalg import (
     add_diagonal,
-    frozen,
     inverse_root,
     row_blocks,
     squared_norms,
@@ -86,23 +85,8 @@ def prior_belief(
 
 
 @dataclass(frozen=True, eq=False)
-class Joint:
-    """One covariance SSᵀ, with S = `root`, over all scores' weights end to end."""
-
-    mean: np.ndarray
-    root: np.ndarray
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "mean", frozen(self.mean))
-        object.__setattr__(self, "root", frozen(self.root))
-
-    @cached_property
-    def covariance(self) -> np.ndarray:
-        return self.root @ self.root.T
-
-    @cached_property
-    def precision(self) -> np.ndarray:
-        return Gaussian(self.mean, self.root).precision
+class Joint(Gaussian):
+    """One covariance over all scores' weights end to end. The mean has a row for each score."""
 
     @property
     def variance(self) -> np.ndarray:
@@ -111,7 +95,7 @@ class Joint:
     def scores(self, X: np.ndarray) -> Cavity:
         if len(self.mean) > 1:
             return Cavity(X @ self.mean.T, score_covariances(X, self.covariance))
-        return Cavity(X @ self.mean.T, squared_norms(times_root(X, self.root))[:, None])
+        return Cavity(X @ self.mean.T, self.score_variance(X)[:, None])
 
     def variance_of(self, H: np.ndarray) -> float:
         return float(np.square(H.ravel() @ self.root).sum())
@@ -162,8 +146,7 @@ class Joint:
     def faded(self, prior: "Joint", share: float) -> "Joint":
         regained = (1 - share) * prior.precision
         root = add_precision(self.root / np.sqrt(share), regained)
-        shift = root @ ((regained @ (prior.mean - self.mean).ravel()) @ root)
-        return Joint(self.mean + shift.reshape(self.mean.shape), root)
+        return Joint(self.mean, root).shifted(regained @ (prior.mean - self.mean).ravel())
 
 
 @dataclass(frozen=True, eq=False)

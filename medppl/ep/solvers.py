@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from medppl.algebra.linalg import row_blocks, weighted_gram
-from medppl.algebra.spaces import AmongRows, Guide, Space, iterated, narrowed
+from medppl.algebra.spaces import AmongRows, Guide, Space, iterated, narrowed, whitened_form
 from medppl.algebra.wide import WideRows
 from medppl.ep.margins import Cavity, Margin
 
@@ -157,7 +157,7 @@ class AllClasses(Solver):
         for k in range(size):
             part = slice(k * rank, (k + 1) * rank)
             hessian[part, part] += weighted_gram(X, curvature[:, k])
-        root, log_det, guide = narrowed(self.root, hessian)
+        root, log_det, guide = narrowed(self.root, whitened_form(hessian, self.root))
         spread = score_covariances(X, root @ root.T)
         site = curvature[:, :, None] * np.eye(size) - across[:, :, None] * across[:, None]
         rest = np.eye(size) - own[:, :, None] * (spread @ site)

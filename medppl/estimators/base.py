@@ -26,7 +26,8 @@ from medppl.stream.context import Context
 from medppl.stream.memory import Arrivals, Memory
 from medppl.stream.state import State
 from medppl.tables import labels
-from medppl.tables.schema import Schema, check_aligned, row_labels
+from medppl.tables.frames import row_labels
+from medppl.tables.schema import Schema
 
 _LOCKS: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()  # outside the estimator, so it pickles
 
@@ -147,35 +148,25 @@ class StreamingClassifier(Predictor, ClassifierMixin, BaseEstimator):
         """The batch as arrays, and the context with its new levels and classes."""
         options = self._options(self._seed(old))
         schema, rows = (old.schema if old else Schema.of(X)).extended(X)
-        codes, found = labels.read_labels(y, self.unlabeled)
-        checks.same_length(rows.shape[0], len(codes))
-        check_aligned(X, y, "y")
-        weights, n_labelled = (
-            read_weights(X, sample_weight, len(codes)),
-            int(np.count_nonzero(codes >= 0)),
-        )
+        codes, found = labels.labels_of(X, rows.shape[0], y, self.unlabeled)
+        weights = read_weights(X, sample_weight, len(codes))
+        n_labelled = int(np.count_nonzero(codes >= 0))
         named = None if classes is None else labels.read_labels(classes, self.unlabeled)[1]
         declared = named is not None or bool(old and old.context.declared)
         if old is None:
             if not weights.any():
                 raise ValueError("Every sample weight is zero, so there is nothing to learn from.")
             known = labels.find_classes(named or found, self.unlabeled, declared, n_labelled)
-        elif named is not None and sorted(labels.positions(named, old.classes)) != [
-            *range(len(old.classes))
-        ]:
+        elif named is not None and not labels.are_all(named, old.classes):
             raise ValueError(f"classes={named} differs from {labels.as_list(old.classes)} before.")
         elif declared or not self._takes_new_classes:
             known = old.classes
         else:
             known = labels.joined(old.classes, found, self.unlabeled, n_labelled)
 
-        wide = schema.width > options.widest
-        is_sparse = (
-            sparse.issparse(old.context.memory.unlabelled)
-            if old
-            else wide and sparse.issparse(rows)
-        )
-        if is_sparse:
+        # The first batch decides whether the rows are kept sparse.
+        first = old.context.memory.unlabelled if old else rows
+        if sparse.issparse(first) and (old or schema.width > options.widest):
             checks.finite("X", rows := sparse.csr_array(rows))
         else:
             checks.fits("A dense X", rows.shape, "Pass it to partial_fit in batches.")
@@ -183,11 +174,7 @@ class StreamingClassifier(Predictor, ClassifierMixin, BaseEstimator):
         batch = Arrivals(rows, labels.encode(codes, found, known), weights, row_labels(X))
         if not weights.all():  # a row without weight is no row at all
             batch = Arrivals._make(x if x is None else x[np.flatnonzero(weights)] for x in batch)
-        memory = (
-            old.context.memory
-            if old
-            else Memory((), rows[:0].copy(), np.zeros(0), np.zeros(len(known)))
-        )
+        memory = old.context.memory if old else Memory.empty(rows, len(known))
         return Context(schema, known, declared, options, memory), batch
 
     def _seed(self, old: State | None) -> int:

@@ -14,7 +14,7 @@ from medppl.features.kernels import Rows
 from medppl.stream.calibration import logits
 from medppl.stream.state import State
 from medppl.tables import labels
-from medppl.tables.schema import check_aligned
+from medppl.tables.frames import check_aligned
 
 
 class NoLikelihoodError(ValueError, AttributeError):
@@ -102,9 +102,7 @@ class Predictor(ABC):
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Accuracy over the rows that have a label."""
         best = self._best(X)
-        codes, found = labels.read_labels(y, self.unlabeled)
-        checks.same_length(len(best), len(codes))
-        check_aligned(X, y, "y")
+        codes, found = labels.labels_of(X, len(best), y, self.unlabeled)
         if not found:
             raise ValueError("No row of y has a label, so there is nothing to score.")
         labels.refuse_phantoms(found, self.classes_, self.unlabeled)

@@ -1,5 +1,6 @@
 """One map from rows to the features φ(x) that the weights act on."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -59,17 +60,19 @@ class FeatureMap:
             raw = self.encoding.in_user_units(weights)
             if not np.isnan((scores := X @ raw[:, :-1].T + raw[:, -1]).sum()):
                 return scores
-        slopes, count = weights[:, :-1].T, len(self.explicit)
-        if self.basis:
-            on_landmarks = self.basis.whitener @ slopes[count:]
+        return self.encoded_times((self.encoding(X[block]) for block in self.blocks(X)), weights)
 
-        def product(columns: Rows) -> np.ndarray:
-            if not self.basis:
-                return columns @ slopes
-            curved = self.basis.kernel.times(columns, self.basis.landmarks, on_landmarks)
-            return self._explicit(columns) @ slopes[:count] + curved
-
-        parts = [product(self.encoding(X[block])) for block in self.blocks(X)]
+    def encoded_times(self, blocks: Iterable[Rows], weights: np.ndarray) -> np.ndarray:
+        """`times`, for blocks of rows that have been through `encoding`."""
+        slopes, basis = weights[:, :-1].T, self.basis
+        if not basis:
+            return np.concatenate([each @ slopes for each in blocks]) + weights[:, -1]
+        own, curved = np.split(slopes, [len(self.explicit)])
+        curved = basis.whitener @ curved
+        parts = [
+            self._explicit(each) @ own + basis.kernel.times(each, basis.landmarks, curved)
+            for each in blocks
+        ]
         return np.concatenate(parts) + weights[:, -1]
 
     def outside_basis(self, columns: Rows, features: Rows) -> np.ndarray:

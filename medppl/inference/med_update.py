@@ -98,7 +98,7 @@ class MEDUpdate:
         arguments["y"] = padded(y[rows], n, fill=1)
         # The margin factor is linear, so the rows whose γ is left out add up to one term.
         alpha[rows] = 0
-        sd = np.sqrt(self.guess.variance(span.readers[: span.rank]))
+        sd = np.sqrt(self.guess.score_variance(span.readers[: span.rank]))
         data = {
             "arguments": arguments,
             "pull": {"theta": (y * alpha) @ X, "b": y @ alpha},

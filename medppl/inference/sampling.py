@@ -15,7 +15,7 @@ from medppl.inference.containers import InferenceData, Sites
 from medppl.inference.nuts import Draws, Run
 from medppl.inference.subject import Part, Subject, pooled_statistics
 from medppl.models import semi_supervised_model
-from medppl.tables.schema import row_labels
+from medppl.tables.frames import row_labels
 
 
 def sample(

@@ -80,9 +80,7 @@ class Subject:
         if self.classifier is None:
             rows = checks.array("X", X, (None, self.rank))
             return np.insert(rows, self.rank, 1, axis=1), np.zeros(len(rows))
-        state, rows = self.classifier.state_, self.classifier._read(X)
-        features = state.features.of_encoded(columns := state.features.encoding(rows))
-        return features, state.missed(rows, columns, features)
+        return self.classifier.state_.seen(self.classifier._read(X))
 
     def joined(self, each: Sequence[Sites]) -> Sites:
         """The parts' draws side by side, with θ and b in the user's units where there are any."""

@@ -7,17 +7,15 @@ import numpy as np
 from scipy import sparse
 
 from medppl.algebra.linalg import times_root
+from medppl.algebra.spaces import AmongColumns
 
 
 @dataclass(frozen=True, eq=False)
-class Design:
+class Design(AmongColumns):
     """Rows X and a prior root S. The whitened rows A = XS are formed only where they are few.
 
     Sparse rows must come whitened, with a sparse identity for S.
     """
-
-    X: np.ndarray
-    root: np.ndarray
 
     def __len__(self) -> int:
         return self.X.shape[0]
@@ -40,11 +38,3 @@ class Design:
         """AAᵀ, the prior covariance of the rows' scores."""
         whitened = times_root(self.X, self.root)
         return whitened @ whitened.T
-
-    def scores(self, w: np.ndarray) -> np.ndarray:
-        """Aw."""
-        return self.X @ (self.root @ w)
-
-    def pull(self, weights: np.ndarray) -> np.ndarray:
-        """Aᵀ weights."""
-        return (weights @ self.X) @ self.root

@@ -111,7 +111,7 @@ class MEDPosterior:
 
     def score_variance(self, X: np.ndarray) -> np.ndarray:
         """Var(xᵀθ) for each row: the variance of the score, given b̂."""
-        return self.gaussian.variance(X)
+        return self.gaussian.score_variance(X)
 
     def leave_one_out(
         self, copies: np.ndarray | float = 1.0, wide: sparse.csr_array | None = None
@@ -158,10 +158,6 @@ class MEDPosterior:
         assert self.previous is not None
         gaussian, intercept = self.previous.gaussian, self.previous.intercept
         return replace(self, gaussian=gaussian, intercept=intercept, alpha=0 * self.alpha, beta=0.0)
-
-    def centred_on(self, mean: np.ndarray, intercept: float) -> "MEDPosterior":
-        """The same spread around another mean, without the record of the last update."""
-        return MEDPosterior(Gaussian(mean, self.gaussian.root), intercept, self.intercept_sd)
 
     def __repr__(self) -> str:
         width = "flat" if np.isinf(self.intercept_sd) else f"sd {self.intercept_sd:.4g}"
@@ -331,7 +327,7 @@ def update_each(
                 Gaussian(theta.mean + design.root @ w, design.root),
                 intercept,
                 before.intercept_sd,
-                previous=before.centred_on(before.mean, b0),
+                previous=MEDPosterior(before.gaussian, b0, sigma),
                 batch=batch,
                 y=frozen(y),
                 alpha=frozen(alpha),

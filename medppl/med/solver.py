@@ -21,7 +21,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from medppl.algebra.linalg import add_diagonal, squared_norms, times_root, weighted_gram
+from medppl.algebra.linalg import add_diagonal, squared_norms
 from medppl.algebra.spaces import iterated
 from medppl.algebra.wide import WideRows
 from medppl.checks import ConvergenceError
@@ -75,11 +75,10 @@ def _newton_step(
         rows = Design(design.X[active], design.root)
         gram = design.gram.take(active, 0).take(active, 1) if design.is_wide else rows.gram
         step = _solve_rows(gram, precision, curvature[active], rows.scores(grad_w), grad_b)
-        return rows.pull(step[:-1]) - grad_w, step[-1]
+        return rows.pulled(step[:-1]) - grad_w, step[-1]
     system = np.empty((p + 1, p + 1))
-    hessian = times_root(times_root(weighted_gram(design.X, curvature), design.root).T, design.root)
-    system[:p, :p] = add_diagonal(hessian, 1)
-    system[p, :p] = system[:p, p] = design.pull(curvature)
+    system[:p, :p] = add_diagonal(design.hessian(curvature), 1)
+    system[p, :p] = system[:p, p] = design.pulled(curvature)
     system[p, p] = curvature.sum() + precision
     step = -np.linalg.solve(system, np.append(grad_w, grad_b))
     return step[:-1], step[-1]
@@ -134,7 +133,7 @@ def solve_margins(
     alpha, curvature = loss(margins)
     for _ in range(max_iter):
         signed = y * alpha
-        grad_w, grad_b = w - design.pull(signed), precision * (b - intercept) - signed.sum()
+        grad_w, grad_b = w - design.pulled(signed), precision * (b - intercept) - signed.sum()
         try:
             step_w, step_b = _newton_step(design, precision, curvature, grad_w, grad_b)
         except np.linalg.LinAlgError:
@@ -195,7 +194,7 @@ def _dual_newton(
         alpha[active] = np.minimum(y[active] * solved[:-1], (3 * margin.limit + last) / 4)
         slack = y * (design.gram @ (y * alpha) + b + offsets) - margin.mean(alpha.clip(0))
         if alpha.min() >= 0 and max(np.abs(slack[active]).max(), -slack.min()) <= TOLERANCE:
-            return Solution(design.pull(y * alpha), b, alpha)
+            return Solution(design.pulled(y * alpha), b, alpha)
         active = np.flatnonzero((alpha > 0) | ((alpha == 0) & (slack < 0)))
         alpha = alpha.clip(0)
         if len(active) == 0:

@@ -14,7 +14,6 @@ from medppl.estimators.predictor import Predictor, last_step
 from medppl.plots.slices import NUMBERS, Slices
 from medppl.plots.style import GREY, MARKERS, axes, colour, finish, literal, score_column
 from medppl.tables import labels
-from medppl.tables.schema import check_aligned
 
 GRID = 90
 BAND = "#7B68A6"
@@ -61,9 +60,8 @@ def boundary(
     classes = clf.classes_ if is_classifier else np.array([-1, 1])
     codes, k = np.full(slices.n_rows, -1), score_column(classes, label)
     if y is not None:
-        codes = labels.encode(*labels.read_labels(y, getattr(clf, "unlabeled", None)), classes)
-        checks.same_length(slices.n_rows, len(codes))
-        check_aligned(X, y, "y")
+        found = labels.labels_of(X, slices.n_rows, y, getattr(clf, "unlabeled", None))
+        codes = labels.encode(*found, classes)
     codes, plane = codes[slices.shown], _plane(slices, columns)
     points = np.column_stack([slices.numbers(j) for j in plane])
     low, high = np.nanmin(points, axis=0), np.nanmax(points, axis=0)

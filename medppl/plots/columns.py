@@ -169,9 +169,8 @@ def _range(slices: Slices, j: int) -> tuple[Any, Any]:
     if slices.holds(j, TIMES):
         times = pd.Index(cells.tolist())
         times = times if times.dtype.kind in "mM" else pd.to_datetime(times)
-        return times.min() + (times.max() - times.min()) * pd.Index(
-            np.linspace(0, 1, POINTS)
-        ), times
+        shares = pd.Index(np.linspace(0, 1, POINTS))
+        return times.min() + (times.max() - times.min()) * shares, times
     levels = cells.drop_duplicates()
     levels = levels[levels.astype(str).str.strip() != ""]
     key = None if isinstance(cells.dtype, pd.CategoricalDtype) else lambda each: each.astype(str)

@@ -10,7 +10,6 @@ from medppl import checks
 from medppl.estimators.predictor import last_step
 from medppl.plots.style import BLUE, GREY, axes, class_name, finish
 from medppl.tables import labels
-from medppl.tables.schema import check_aligned
 
 
 def calibration(clf: Any, X: Any, y: Any, *, bins: int = 10, ax: Axes | None = None) -> Axes:
@@ -19,11 +18,9 @@ def calibration(clf: Any, X: Any, y: Any, *, bins: int = 10, ax: Axes | None = N
     With two classes it concerns the second; with more, the predicted class. Use held-out rows.
     The axes end where the points do, so a rare outcome fills them.
     """
-    check_aligned(X, y, "y")
-    clf, X = last_step(clf, X)
-    codes = labels.encode(*labels.read_labels(y, clf.unlabeled), clf.classes_)
-    chances = clf.predict_proba(X)
-    checks.same_length(len(chances), len(codes))
+    clf, rows = last_step(clf, X)
+    chances = clf.predict_proba(rows)
+    codes = labels.encode(*labels.labels_of(X, len(chances), y, clf.unlabeled), clf.classes_)
     chances, codes = chances[codes >= 0], codes[codes >= 0]
     if len(codes) == 0:
         raise ValueError("No row of y has a label, so there is nothing to compare with.")

@@ -52,9 +52,8 @@ def weights(
     if state.features.basis:
         raise ValueError("Only a linear model without a basis has weights for its columns.")
     shape, encoding = state.history[-1].weights.shape, state.features.encoding
-    records = [
-        each for each in state.history if each.weights.shape == shape
-    ]  # since a class joined
+    # Those since the last class joined.
+    records = [each for each in state.history if each.weights.shape == shape]
     k, names = score_column(state.classes, label), [*(state.schema.names or range(shape[-1]))]
     own = np.minimum(np.searchsorted(encoding.source, range(shape[-1])), len(encoding) - 1)
     unit = np.where(encoding.weight[own] > 0, encoding.weight[own], 1)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.optimize import minimize
+from scipy.special import expit, softmax
 
 from medppl.ep.margins import Cavity
 
@@ -18,6 +19,13 @@ SLOPE_SD, OFFSET_SD = 1.5, 3.0
 def logits(scores: np.ndarray) -> np.ndarray:
     """Scores with a last axis of one entry per class; with two classes the first has score 0."""
     return np.concatenate([np.zeros_like(scores), scores], -1) if scores.shape[-1] == 1 else scores
+
+
+def probabilities_of(log_odds: np.ndarray) -> np.ndarray:
+    """Each class's probability, along the last axis."""
+    if log_odds.shape[-1] > 1:
+        return softmax(log_odds, axis=-1)
+    return expit(np.concatenate([-log_odds, log_odds], -1))
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,6 +60,11 @@ class Calibration:
     def log_odds(self, scores: Cavity) -> Cavity:
         variance = scores.spread @ (self.slope * self.mixing) ** 2
         return Cavity(self.slope * self.decisions(scores.mean), variance)
+
+    def chances(self, log_odds: np.ndarray) -> np.ndarray:
+        """The probabilities for these log odds, with the doubt."""
+        found = probabilities_of(log_odds)
+        return (1 - self.doubt) * found + self.doubt / found.shape[-1]
 
     def rescaled(self, factor: float) -> "Calibration":
         """The calibration for a model whose scores have grown by this factor."""

@@ -71,6 +71,10 @@ class Memory:
     n_labels: int = 0
     n_batches: int = 0
 
+    @classmethod
+    def empty(cls, like: Rows, n_classes: int) -> "Memory":
+        return cls((), like[:0].copy(), np.zeros(0), np.zeros(n_classes))
+
     @cached_property
     def kept(self) -> Kept:
         return Kept.joined(self.parts)

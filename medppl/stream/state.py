@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 import numpy as np
-from scipy.special import expit, softmax
 
 from medppl.ep.beliefs import Belief
 from medppl.ep.margins import Cavity, Logistic
@@ -13,7 +12,7 @@ from medppl.ep.softmax import Softmax
 from medppl.features.kernels import Rows
 from medppl.features.map import FeatureMap
 from medppl.stream import history
-from medppl.stream.calibration import Calibration
+from medppl.stream.calibration import Calibration, probabilities_of
 from medppl.stream.context import Context
 from medppl.stream.history import Record
 from medppl.stream.memory import Arrivals, Kept
@@ -131,12 +130,16 @@ class State(ABC):
         parts = [self._scores(self.moments, X[block]) for block in self.features.blocks(X)]
         return Cavity(*map(np.concatenate, zip(*parts, strict=True)))
 
-    def missed(self, X: Rows, columns: Rows, features: Rows) -> np.ndarray:
-        """The variance of each score that no weight stands for, given X encoded and its φ."""
-        unseen = self.features.unseen_variance(X)
-        if not self.features.basis:
-            return unseen
-        return unseen + self.detail(self.features.outside_basis(columns, features))
+    def seen(self, X: Rows, columns: Rows | None = None) -> tuple[Rows, np.ndarray]:
+        """φ(X), and the variance of each score that no weight stands for.
+
+        `columns` take the place of X's encoding.
+        """
+        columns = self.features.encoding(X) if columns is None else columns
+        features, missed = self.features.of_encoded(columns), self.features.unseen_variance(X)
+        if self.features.basis:
+            missed += self.detail(self.features.outside_basis(columns, features))
+        return features, missed
 
     def log_odds(self, scores: Cavity) -> Cavity:
         """The distribution of the log odds that goes with that of the scores."""
@@ -148,15 +151,10 @@ class State(ABC):
     def chances(self, scores: np.ndarray) -> np.ndarray:
         """The class probabilities of given scores, along the last axis."""
         if self.calibration:
-            log_odds = self.calibration.slope * self.calibration.decisions(scores)
-        else:
-            log_odds = self.context.options.C * scores
-        size, doubt = len(self.classes), self.calibration.doubt if self.calibration else 0.0
-        if size > 2:
-            return (1 - doubt) * softmax(log_odds, axis=-1) + doubt / size
-        return np.concatenate(
-            [(1 - doubt) * expit(x) + doubt / 2 for x in (-log_odds, log_odds)], -1
-        )
+            return self.calibration.chances(
+                self.calibration.slope * self.calibration.decisions(scores)
+            )
+        return probabilities_of(self.context.options.C * scores)
 
     def probabilities(self, X: Rows) -> np.ndarray:
         """The posterior's mean probabilities; or without a likelihood, the calibration's."""
@@ -178,8 +176,8 @@ class State(ABC):
         return Reference(kept.rows, kept.codes, weights, log_odds, counts / (counts.sum() or 1))
 
     def _scores(self, belief: Belief, X: Rows) -> Cavity:
-        features = self.features.of_encoded(columns := self.features.encoding(X))
-        return belief.scores(features).widened(self.missed(X, columns, features))
+        features, missed = self.seen(X)
+        return belief.scores(features).widened(missed)
 
     def _recorded(
         self, earlier: tuple[Record, ...], batch: Arrivals, labelled: Kept, chances: np.ndarray

@@ -11,6 +11,7 @@ import pandas as pd
 from sklearn.utils.validation import column_or_1d
 
 from medppl.tables import text
+from medppl.tables.frames import check_aligned
 
 MOST_CLASSES = 1000  # unless they are declared
 SHORT = 128
@@ -31,6 +32,17 @@ def read_labels(y: Any, unlabeled: Any = "auto") -> tuple[np.ndarray, list[Any]]
     position = np.full(len(found) + 1, -1)
     position[real] = np.arange(len(real))
     return position[codes], [found[code] for code in real]
+
+
+def labels_of(X: Any, n_rows: int, y: Any, unlabeled: Any) -> tuple[np.ndarray, list[Any]]:
+    """`read_labels`, refused unless y goes row by row with the table X."""
+    codes, found = read_labels(y, unlabeled)
+    if len(codes) != n_rows:
+        raise ValueError(
+            f"X has {n_rows} rows but y has {len(codes)}; mark missing labels with NaN."
+        )
+    check_aligned(X, y, "y")
+    return codes, found
 
 
 def as_list(labels: np.ndarray) -> list[Any]:
@@ -88,6 +100,12 @@ def positions(labels: list[Any], classes: np.ndarray) -> list[int]:
     """Where each label stands in `classes`, or −1."""
     place = {_key(label): index for index, label in enumerate(as_list(classes))}
     return [place.get(_key(label), -1) for label in labels]
+
+
+def are_all(labels: list[Any], classes: np.ndarray) -> bool:
+    """Whether the labels are the classes, in any order."""
+    known = as_list(classes)
+    return labels == known or sorted(positions(labels, classes)) == [*range(len(known))]
 
 
 def encode(codes: np.ndarray, labels: list[Any], classes: np.ndarray) -> np.ndarray:

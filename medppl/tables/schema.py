@@ -10,9 +10,7 @@ import numpy as np
 from scipy import sparse
 
 from medppl.tables.column import Column, Content
-from medppl.tables.frames import Table, check_aligned, opened, row_labels
-
-__all__ = ["Column", "Schema", "check_aligned", "row_labels"]
+from medppl.tables.frames import Table, opened
 
 Rows: TypeAlias = np.ndarray | sparse.csr_array
 
