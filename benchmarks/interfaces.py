@@ -1,8 +1,9 @@
 """Everything that users call, beside the peer that they would pick. Ratios under 1 are losses.
 
-Name sections to run only those. `smoothing` runs on medppl 0.1.0 too.
+Name sections to run only those.
 """
 
+import copy
 import io
 import pickle
 import subprocess
@@ -119,19 +120,28 @@ def predictions(name, models, tables, peer):
         )
 
 
-def stream(size, count):
-    X, y, X_test, y_test = dense(size * count, 20)
+def stream(size, count, before=0, forecast=False):
+    """Batches after a first one of `before` rows, which is untimed and alone names the classes."""
+    X, y, X_test, y_test = dense(before + size * count, 20)
+    first, peer = before or size, SGDClassifier("log_loss", random_state=0)
+    started = {C: C() for C in CLASSIFIERS} | {"peer": peer}
+    for clf in started.values():
+        clf.partial_fit(X[:first], y[:first], classes=[0, 1])
 
-    def run(clf):
-        for start in range(0, len(y), size):
-            clf.partial_fit(X[start : start + size], y[start : start + size], classes=[0, 1])
+    def run(key):
+        clf = copy.deepcopy(peer) if key == "peer" else copy.copy(started[key])
+        for start in range(first, len(y), size):
+            if forecast:
+                clf.predict_proba(X[start : start + size])
+            clf.partial_fit(X[start : start + size], y[start : start + size])
         return clf
 
+    work = "`predict_proba` and " * forecast + f"`partial_fit`, {count:,} batches of {size:,} × 20"
     compare(
-        f"`partial_fit`, linear, {count} batches of {size:,} × 20",
-        lambda C: run(C()),
+        work + f", after {before:,} rows" * bool(before),
+        run,
         "`SGDClassifier`",
-        lambda: run(SGDClassifier("log_loss", random_state=0)),
+        lambda: run("peer"),
         lambda clf: f" ({loss(clf, X_test, y_test):.3f})",
     )
 
@@ -158,11 +168,14 @@ def linear():
     peer, small = ("calibrated `LinearSVC`", linear_svc), dense(1000, 20)
     models = fits("1,000 × 20", "linear", small, *peer)
     fits("100,000 × 50", "linear", dense(100_000, 50), *peer)
+    fits("5,000 × 30, 10 classes", "linear", dense(5000, 30, 10), *peer)
     fits("5,000 × 50, 26 classes", "linear", dense(5000, 50, 26), *peer)
     for n in (1000, 10_000):
         fits(f"sparse {n:,} × 50,000", "linear", text(n), *peer)
-    for size, count in [(1, 2000), (100, 100), (10_000, 10)]:
-        stream(size, count)
+    for size, count, before in [(1, 2000, 0), (1, 2000, 2000), (100, 100, 0), (100, 300, 10**5)]:
+        stream(size, count, before)
+    stream(10_000, 10)
+    stream(1, 2000, 2000, forecast=True)
     predictions("linear", models, (small[2][:1], np.resize(small[2], (10**6, 20))), peer[0])
 
 

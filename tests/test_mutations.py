@@ -30,8 +30,8 @@ MUTANTS = [
     (posterior.update_each, "theta.mean, b0,", "theta.mean, 0.0,", "label balance", {}),
     (
         posterior.update_each,
-        "centred_on(before.mean, b0)",
-        "centred_on(theta.mean, b0)",
+        "MEDPosterior(before.gaussian, b0",
+        "MEDPosterior(Gaussian(theta.mean, root), b0",
         "link",
         {},
     ),
