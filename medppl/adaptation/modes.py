@@ -5,6 +5,8 @@ v's direction, so a mode is nearly Gaussian there, even at a share of 0. Then on
 serves for importance sampling and for Metropolis chains, and its draws are scored in batches.
 """
 
+import os
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -111,8 +113,8 @@ class Mode:
         """Points and their log importance weights. `others` share the mass where they overlap."""
         progress.tick("draws")
         z = _standard_t(len(self.centre)).rvs(-(-count // BATCH) * BATCH, rng)
-        x, on_device = self.centre + z @ self.root.T, _placed(self.arguments)
-        found = np.concatenate([_values(each, *on_device) for each in np.split(x, len(x) // BATCH)])
+        x = self.centre + z @ self.root.T
+        found = _log_densities(x, self.arguments)
         # ±v give the same π. These weights sum to 1 over the signs, and favour the proposal's own.
         sides = log_expit(2 * x * self.centre / np.sum(self.root**2, axis=1))
         found += np.sum(sides, axis=1, where=self._is_share) - self._log_proposal(x)
@@ -176,6 +178,19 @@ def _placed(arguments: Arguments) -> tuple[list[jax.Array], Any]:
     """Flattened once, since that takes longer than the density itself."""
     leaves, layout = jax.tree.flatten(arguments)
     return jax.device_put([np.asarray(leaf, dtype=float) for leaf in leaves]), layout
+
+
+def _log_densities(x: np.ndarray, arguments: Arguments) -> np.ndarray:
+    """At each point, in batches on every core."""
+    on_device, (first, *rest) = _placed(arguments), np.split(x, len(x) // BATCH)
+
+    def values(batch: np.ndarray) -> np.ndarray:
+        with jax.enable_x64(True):
+            return np.asarray(_values(batch, *on_device))
+
+    found = values(first)  # compiles here, since tracing in threads would fail
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        return np.concatenate([found, *pool.map(values, rest)])
 
 
 def _log_density(x: jax.Array, leaves: list[jax.Array], layout: Any) -> jax.Array:
