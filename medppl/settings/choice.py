@@ -11,7 +11,7 @@ from medppl.ep.margins import Cavity
 from medppl.ep.sweeps import Start
 from medppl.features.basis import Basis
 from medppl.features.encoding import Encoding
-from medppl.features.kernels import Kernel, Rows, stack
+from medppl.features.kernels import RBF, Kernel, Rows, Sum, stack
 from medppl.features.map import FeatureMap, affordable_rank
 from medppl.settings.evidence import Evidence
 from medppl.settings.given import Given, given_priors
@@ -79,7 +79,9 @@ def choose_prior(
         most = min(GRAPH_ROWS, options.max_rank) if needs_basis else GRAPH_ROWS
         joined = stack([own, unlabelled])[:most]
         evidence = Evidence(judged, np.zeros(len(judged)), evidence.last if evidence else None)
-        found = _smoothing(choice, evidence, joined[own.shape[0] :], options)
+        narrower = _narrowed(features, options)
+        found = _smoothing(choice, narrower, evidence, joined[own.shape[0] :], options)
+        features = narrower if found else features
 
     max_rank = affordable_rank(len(sample), options.max_rank)
     grown = features.grown(labelled, max_rank)
@@ -149,14 +151,36 @@ def _extrapolated(
     )
 
 
-def _smoothing(choice: Choice, evidence: Evidence, X: Rows, options: Options) -> Smoothing | None:
-    """The best smoothing along a graph of the encoded rows X, if any is better than none."""
-    (features, prior, _), judged = choice, evidence.sample
-    rows, n = stack([judged.columns, X]), len(judged)
-    values = features.of_encoded(rows)[:, :-1] * prior.sd[:-1]
-    if features.basis:
-        scores = Scores.of_gram(values @ values.T + features.basis.kernel(rows, rows), n)
+def _narrowed(features: FeatureMap, options: Options) -> FeatureMap:
+    """With half the RBF kernel's width, if that was free. Smoothing lengthens a kernel's reach.
+
+    A hinge's kernel is narrow already.
+    """
+    match features.basis:
+        case Basis(Sum(RBF() as curved, straight)) as basis if (
+            options.margin == "logistic" and not options.gamma
+        ):
+            kernel = replace(curved, gamma=4 * curved.gamma) + straight
+            return replace(features, basis=replace(basis, kernel=kernel))
+    return features
+
+
+def _smoothing(
+    choice: Choice, smoothed: FeatureMap, evidence: Evidence, X: Rows, options: Options
+) -> Smoothing | None:
+    """The best smoothing of these features along a graph of the rows X, if it beats the choice."""
+    judged, sd = evidence.sample.columns, choice.prior.sd
+
+    def gram(features: FeatureMap, rows: Rows) -> np.ndarray:
+        values = features.of_encoded(rows)[:, :-1] * sd[:-1]
+        return values @ values.T + (features.basis.kernel(rows, rows) if features.basis else 0)
+
+    if smoothed.basis:
+        scores = Scores.of_gram(gram(smoothed, stack([judged, X])), judged.shape[0])
     else:
-        scores = Scores.of_features(values[:n], values[n:])
+        scores = Scores.of_features(
+            *(smoothed.of_encoded(x)[:, :-1] * sd[:-1] for x in (judged, X))
+        )
+    plain = scores.plain if smoothed is choice.features else gram(choice.features, judged)
     rescale = not (options.prior_sd or options.priors)
-    return choose_smoothing(evidence, scores, X, options.n_neighbors, prior.sd[-1] ** 2, rescale)
+    return choose_smoothing(evidence, plain, scores, X, options.n_neighbors, sd[-1] ** 2, rescale)

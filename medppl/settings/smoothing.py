@@ -96,11 +96,18 @@ def laplacian_of(graph: str, X: Rows, n_neighbors: int) -> sparse.csr_array:
 
 
 def choose_smoothing(
-    evidence: Evidence, scores: Scores, X: Rows, n_neighbors: int, level: float, rescale: bool
+    evidence: Evidence,
+    plain: np.ndarray,
+    scores: Scores,
+    X: Rows,
+    n_neighbors: int,
+    level: float,
+    rescale: bool,
 ) -> Smoothing | None:
     """The smoothing of the highest evidence along a graph of the rows X, or None.
 
-    `level` is the intercept's prior variance. With `rescale`, the prior may widen to make up for
+    `plain` is the judged rows' covariance without it, and `level` the intercept's prior variance.
+    With `rescale`, the prior may widen to make up for
     the variance that smoothing takes; without, only gentler smoothing can be of use.
     """
     spread, graphs = AMPLITUDE_SD * rescale, {}
@@ -110,7 +117,7 @@ def choose_smoothing(
             graphs[name] = M, laplacian.diagonal().mean()
     if not graphs:
         return None
-    bar = evidence.of_amplitude(scores.plain, level, 1.0, spread)[1]
+    bar = evidence.of_amplitude(plain, level, 1.0, spread)[1]
 
     def tried(name: str, strength: float) -> tuple[float, Smoothing]:
         M, degree = graphs[name]
