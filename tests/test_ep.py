@@ -9,9 +9,9 @@ import medppl
 from medppl.algebra.spaces import AmongColumns, AmongRows
 from medppl.ep import beliefs, sweeps
 from medppl.ep import softmax as gumbel
+from medppl.ep.info import Labels
 from medppl.ep.margins import Cavity, Hinge, Logistic
 from medppl.ep.softmax import Softmax
-from medppl.ep.sweeps import Labels
 
 LOG_FACTORS = {Logistic: lambda C, u: log_expit(C * u), Hinge: lambda C, u: -C * (1 - u).clip(0)}
 

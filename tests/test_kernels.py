@@ -155,3 +155,18 @@ def test_a_wide_med_model_is_optimal_and_can_be_saved_and_later_smoothed(rng, tm
         each.set_params(beta=0.01).partial_fit(X[700:800], y[700:800])
     assert_allclose(again.predict_proba(X), clf.predict_proba(X), rtol=1e-12)
     assert clf.score(X[800:], y[800:]) > 0.75
+
+
+@pytest.mark.parametrize(
+    "clf",
+    [medppl.MEDClassifier(max_rank=20), medppl.BayesianSVC(margin="exponential", max_rank=20)],
+)
+def test_wide_margins_can_be_sampled_and_adapted(rng, clf):
+    X, y = documents(rng, 1200)
+    drawn = medppl.sample(clf.fit(X[:600], y[:600]), "exact", X=X[600:610], var_names="score")
+    mean, variance = clf.latent_mean_and_variance(X[600:610])
+    scores = drawn.posterior["score"].values.reshape(4000, 10)
+    assert np.max(np.abs(scores.mean(axis=0) - mean) / np.sqrt(variance / 4000)) < 4
+    assert_allclose(scores.var(axis=0), variance, rtol=4 * np.sqrt(2 / 4000))
+    adapted = medppl.adapt(clf, X[600:], "descent")
+    assert adapted.score(X[600:], y[600:]) > clf.score(X[600:], y[600:]) - 0.02

@@ -22,10 +22,11 @@ from medppl.algebra.linalg import (
 )
 from medppl.algebra.spaces import AmongColumns, AmongRows, Space, space_of
 from medppl.algebra.wide import WideRows, used_columns
+from medppl.ep.info import Info, Labels, Start
 from medppl.ep.margins import Cavity
 from medppl.ep.solvers import AllClasses, ByScore, Solver, Wide, score_covariances
 from medppl.ep.starts import from_guess, from_prior
-from medppl.ep.sweeps import TOLERANCE, Info, Labels, Start, propagate
+from medppl.ep.sweeps import TOLERANCE, propagate
 
 COARSE_ROWS = 1_200  # more rows than this start from the fit to a quarter of them
 JOINT_WEIGHTS = 1_000  # the most weights that get one full covariance, with more than two classes

@@ -13,8 +13,8 @@ a row has a margin over each rival.
 import numpy as np
 
 from medppl.ep.beliefs import Joint
+from medppl.ep.info import Info, Labels
 from medppl.ep.margins import Logistic
-from medppl.ep.sweeps import Info, Labels
 
 MOST_MARGINS = 1_000
 LEAST_SKEWNESS = 0.5  # summed; the correction is below half its square, and in practice far below

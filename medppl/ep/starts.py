@@ -4,9 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from medppl.ep.info import Labels, Start
 from medppl.ep.margins import Cavity
 from medppl.ep.solvers import Solver
-from medppl.ep.sweeps import Labels, Start, propagate
+from medppl.ep.sweeps import propagate
 
 GENTLE_C = 10.0
 GENTLE_PULL = 4.0  # how far, in log odds, all the other rows together could move a score

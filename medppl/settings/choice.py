@@ -7,8 +7,8 @@ import numpy as np
 
 from medppl import checks
 from medppl.algebra.linalg import row_blocks
+from medppl.ep.info import Start
 from medppl.ep.margins import Cavity
-from medppl.ep.sweeps import Start
 from medppl.features.basis import Basis
 from medppl.features.encoding import Encoding
 from medppl.features.kernels import RBF, Kernel, Rows, Sum, stack

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from medppl.algebra.spaces import AmongRows
+from medppl.ep.info import Info, Start
 from medppl.ep.margins import Cavity
 from medppl.ep.solvers import ByScore
-from medppl.ep.sweeps import Info, Start, propagate
+from medppl.ep.sweeps import propagate
 from medppl.settings.ascent import ROUGH, Slope, ascend
 from medppl.settings.sample import Sample
 

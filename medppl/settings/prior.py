@@ -8,7 +8,7 @@ from scipy import sparse
 
 from medppl.algebra.gaussian import Gaussian, add_precision
 from medppl.ep.beliefs import Belief, prior_belief, widened_root
-from medppl.ep.sweeps import Labels
+from medppl.ep.info import Labels
 from medppl.features.kernels import Rows
 from medppl.features.map import FeatureMap
 from medppl.settings.options import Options

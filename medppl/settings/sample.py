@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from medppl.ep.info import Labels
 from medppl.ep.margins import Logistic
 from medppl.ep.softmax import Softmax
-from medppl.ep.sweeps import Labels
 from medppl.features.kernels import Rows
 
 JUDGED_CLASSES = 12

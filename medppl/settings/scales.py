@@ -6,7 +6,8 @@ import numpy as np
 from scipy import sparse
 
 from medppl.ep.beliefs import prior_belief
-from medppl.ep.sweeps import TOLERANCE, Start
+from medppl.ep.info import Start
+from medppl.ep.sweeps import TOLERANCE
 from medppl.features.kernels import Rows
 from medppl.settings.ascent import ROUGH, Slope, ascend
 from medppl.settings.given import Given

@@ -12,8 +12,8 @@ import numpy as np
 from scipy import sparse
 
 from medppl.ep.beliefs import Belief, Joint
+from medppl.ep.info import Info, Labels, Start
 from medppl.ep.response import with_response
-from medppl.ep.sweeps import Info, Labels, Start
 from medppl.features.kernels import Rows
 from medppl.settings.prior import Prior
 from medppl.settings.scales import Guess
@@ -153,15 +153,15 @@ class Conditioned(State):
         """In the form of the posterior, which stays as it is while a basis grows."""
         return self.inherited or self.prior.belief(self.features, labels, type(self.belief))
 
-    def _start(self, belief: Belief, likelihood: Likelihood) -> Start | None:
-        """A linear model's present fit, from which a fresh one needs only a few sweeps."""
-        if self.features.basis or self.calibration or self.context.options.C != 1:
+    def _start(self, context: Context, learner: Learner, likelihood: Likelihood) -> Start | None:
+        """A linear model's fit, if it has seen the last batch. A fresh one is a few sweeps away."""
+        is_plain = not (self.features.basis or self.calibration) and context.options.C == 1
+        if not (is_plain and context is self.context):
             return None
         rows = np.empty(len(likelihood.sample), dtype=int)
         rows[likelihood.place] = likelihood.rows
-        return Start.at(
-            self._scores(belief, self.context.memory.kept.rows[rows]), likelihood.labels
-        )
+        scores = self._scores(learner.belief, context.memory.kept.rows[rows])
+        return Start.at(scores, likelihood.labels)
 
     def _in_passing(self, context: Context, labelled: Kept) -> Self:
         """Condition on the batch alone, with the settings as they are."""
@@ -207,15 +207,6 @@ class Conditioned(State):
     ) -> tuple[Self, Likelihood, Info | None]:
         """Choose the settings and condition on all kept rows. The rest is the leader's."""
         best, margin = leader(old.learners) if old else None, margin_of(context)
-
-        def resumed(learner: Learner | None, own: Likelihood) -> Start | None:
-            """Only a state that has seen this batch in passing knows where EP will end."""
-            return (
-                old._start(learner.belief, own)
-                if old and learner and old.context is context
-                else None
-            )
-
         if old and old._is_pinned:
             suited = context.encoding(np.ones(len(context.memory.kept.codes)))
             features = replace(old.features, encoding=old.features.encoding.awakened(suited))
@@ -226,21 +217,22 @@ class Conditioned(State):
             retained = best.retention(kept, context.memory) if best else 1
             encoding = context.encoding(kept.weights * retained)
             likelihood = Likelihood.of(context, encoding, best)
-            start = resumed(best, likelihood)
+            start = old._start(context, best, likelihood) if old and best else None
             guess = Guess(old.features.unseen_sd, start) if old and start else None
             features, prior, start = context.chosen(encoding, likelihood.sample, guess)
             prior, inherited = prior.smoothed(features), None
         before = inherited or prior.belief(features, likelihood.labels)
         belief, info = likelihood.applied(before, features, start if margin.C == 1 else None)
 
-        def refitted(learner: Learner) -> Learner:
+        def refitted(old: Conditioned, learner: Learner) -> Learner:
             if learner is best:
                 return replace(learner, belief=belief)
             own = Likelihood.of(context, features.encoding, learner)
-            return replace(learner, belief=own.applied(before, features, resumed(learner, own))[0])
+            start = old._start(context, learner, own)
+            return replace(learner, belief=own.applied(before, features, start)[0])
 
         if old:
-            learners = tuple(map(refitted, old.learners))
+            learners = tuple(refitted(old, each) for each in old.learners)
         else:
             learners = learners_for(context.options.forgetting, belief)
         calibration = old.calibration if old and inherited else None

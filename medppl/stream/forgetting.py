@@ -7,7 +7,7 @@ import numpy as np
 from scipy.special import logsumexp
 
 from medppl.ep.beliefs import Belief, Joint
-from medppl.ep.sweeps import Labels
+from medppl.ep.info import Labels
 from medppl.features.kernels import Rows
 from medppl.stream.memory import Kept, Memory
 

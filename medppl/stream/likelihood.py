@@ -6,9 +6,9 @@ import numpy as np
 
 from medppl import checks
 from medppl.ep.beliefs import Belief
+from medppl.ep.info import Info, Labels, Start
 from medppl.ep.margins import Hinge, Logistic, Margin
 from medppl.ep.softmax import Softmax
-from medppl.ep.sweeps import Info, Labels, Start
 from medppl.features.encoding import Encoding
 from medppl.features.map import FeatureMap
 from medppl.settings.sample import Sample

@@ -11,7 +11,7 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.linalg import lsmr
 
-from medppl.ep.sweeps import Info
+from medppl.ep.info import Info
 from medppl.features.map import FeatureMap
 from medppl.settings.sample import fair_shares
 from medppl.stream.context import Context
