@@ -1,8 +1,10 @@
 """What the two classifiers share, which is everything but the update rule."""
 
+import operator
 import threading
 import warnings
 from abc import abstractmethod
+from collections.abc import Mapping
 from numbers import Integral
 from os import PathLike
 from typing import Any, ClassVar, Self
@@ -29,7 +31,9 @@ from medppl.tables import labels
 from medppl.tables.frames import row_labels
 from medppl.tables.schema import Schema
 
-_LOCKS: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()  # outside the estimator, so it pickles
+# These are outside the estimator, so that it pickles, and a refused batch leaves it as it was.
+_LOCKS: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+_CHECKED: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
 
 class StreamingClassifier(Predictor, ClassifierMixin, BaseEstimator):
@@ -146,7 +150,7 @@ class StreamingClassifier(Predictor, ClassifierMixin, BaseEstimator):
         self, old: State | None, X: Any, y: Any, classes: Any, sample_weight: Any
     ) -> tuple[Context, Arrivals]:
         """The batch as arrays, and the context with its new levels and classes."""
-        options = self._options(self._seed(old))
+        options = self._latest_options(old)
         schema, rows = (old.schema if old else Schema.of(X)).extended(X)
         codes, found = labels.labels_of(X, rows.shape[0], y, self.unlabeled)
         weights = read_weights(X, sample_weight, len(codes))
@@ -176,6 +180,18 @@ class StreamingClassifier(Predictor, ClassifierMixin, BaseEstimator):
             batch = Arrivals._make(x if x is None else x[np.flatnonzero(weights)] for x in batch)
         memory = old.context.memory if old else Memory.empty(rows, len(known))
         return Context(schema, known, declared, options, memory), batch
+
+    def _latest_options(self, old: State | None) -> Options:
+        """The last batch's if every parameter is as it was: checks would slow a single row."""
+        given = [value for name, value in vars(self).items() if name != "_state"]
+        before, options = _CHECKED.get(self, ((), None))
+        is_same = len(given) == len(before) and all(map(operator.is_, given, before))
+        if old and is_same and options is old.context.options:
+            return options
+        options = self._options(self._seed(old))
+        if not any(isinstance(value, Mapping) for value in given):  # which may change in place
+            _CHECKED[self] = given, options
+        return options
 
     def _seed(self, old: State | None) -> int:
         """A generator is drawn from once, when the stream starts. None stands for 0."""

@@ -63,7 +63,9 @@ class Basis:
         if room <= 0 or X.shape[0] == 0:
             return self
         known, scale = self.features(X), self.kernel.diagonal(X)
-        residual = add_diagonal(self.kernel(X, X) - known @ known.T, NUGGET * scale)
+        residual = add_diagonal(self.kernel(X, X), NUGGET * scale)
+        if self.rank:
+            residual -= known @ known.T
         pivots, lower = _pivoted_cholesky(residual, scale, room)
         if len(pivots) == 0:
             return self

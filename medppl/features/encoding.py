@@ -1,5 +1,6 @@
 """From a table's cells to coordinates that are free of its units: one for each effect."""
 
+import math
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -110,7 +111,7 @@ class Encoding:
 
     def unseen(self, X: Rows) -> np.ndarray | None:
         """Which cells hold a new level or a column's first gap; None if no cell can."""
-        if sparse.issparse(X) or (self.is_plain and not np.isnan(X.sum())):
+        if sparse.issparse(X) or (self.is_plain and not math.isnan(X.sum())):
             return None
         found = np.isnan(X)
         found[:, self.source[self.level == MISSING]] = False
@@ -126,7 +127,7 @@ class Encoding:
         unseen = self.unseen(X)
         if unseen is not None and unseen.any():
             return True
-        return bool(np.any(np.abs(self._cells(X) - self.fill) > GAP * self.reach))
+        return bool((np.abs(self._cells(X) - self.fill) > GAP * self.reach).any())
 
     def far_columns(self, X: Rows) -> list[int]:
         """The columns with a cell so far beyond their reach that no extrapolation would mean it."""
@@ -181,7 +182,7 @@ class Encoding:
 
     def _encoded(self, X: np.ndarray) -> np.ndarray:
         coordinates = np.subtract(self._cells(X), self.centre, order="C")
-        if np.isnan(coordinates.sum()):
+        if math.isnan(coordinates.sum()):
             np.copyto(coordinates, self.fill - self.centre, where=np.isnan(coordinates))
         coordinates *= self.weight
         return coordinates

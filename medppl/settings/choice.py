@@ -181,6 +181,6 @@ def _smoothing(
         scores = Scores.of_features(
             *(smoothed.of_encoded(x)[:, :-1] * sd[:-1] for x in (judged, X))
         )
-    plain = scores.plain if smoothed is choice.features else gram(choice.features, judged)
+    plain = gram(choice.features, judged)
     rescale = not (options.prior_sd or options.priors)
     return choose_smoothing(evidence, plain, scores, X, options.n_neighbors, sd[-1] ** 2, rescale)

@@ -5,13 +5,18 @@ K(I + 2βLK)⁻¹. So each candidate is one more kernel, whose evidence needs no
 stay out of the graph meanwhile: smoothing can suit its own rows and ruin all others.
 """
 
-from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 import numpy as np
 from scipy import sparse
 
-from medppl.algebra.linalg import add_diagonal, inverse_root
+from medppl.algebra.linalg import (
+    add_diagonal,
+    inverse_root,
+    invert_lower,
+    squared_norms,
+    times_root,
+)
 from medppl.features.graph import knn_laplacian
 from medppl.features.kernels import Rows, dot
 from medppl.settings.evidence import Evidence
@@ -36,48 +41,38 @@ class Smoothing(NamedTuple):
     gain: float = 1.0
 
 
-@dataclass(frozen=True, eq=False)
-class Scores:
-    """The judged rows' prior covariance, as `left` (I + 2βM)⁻¹ `right` and what the graph leaves.
+class Scores(NamedTuple):
+    """Features of the judged rows and of the graph's, for weights with the prior N(0, I).
 
-    M is L times `joined` for a kernel, and `joined`ᵀ L `joined` for a linear model. Scores are
-    measured from their mean over the graph's rows, so that a constant costs nothing.
+    They are measured from their mean over the graph's rows, so that a constant costs nothing. `own`
+    is the variance that each judged row has besides.
     """
 
-    plain: np.ndarray
-    left: np.ndarray
-    right: np.ndarray
+    judged: np.ndarray
     joined: np.ndarray
-    is_linear: bool
+    own: np.ndarray
 
     @classmethod
     def of_features(cls, judged: np.ndarray, joined: np.ndarray) -> Self:
-        """From the features of both sets of rows, for weights with the prior N(0, I)."""
-        judged = judged - joined.mean(axis=0)
-        return cls(judged @ judged.T, judged, judged.T, joined, True)
+        centre = joined.mean(axis=0)
+        return cls(judged - centre, joined - centre, np.zeros(len(judged)))
 
     @classmethod
     def of_gram(cls, gram: np.ndarray, n: int) -> Self:
-        """From the covariance of the n judged rows and then the graph's."""
+        """From the covariance of the n judged rows and then the graph's, which are the basis."""
+        # Centring first keeps out of the basis a score that is constant on the graph's rows. It
+        # would escape smoothing and may suit the judged rows, but not once they join the graph.
         gram = gram - gram[n:].mean(axis=0)
         gram -= gram[:, n:].mean(axis=1, keepdims=True)
-        root = inverse_root(
-            add_diagonal(gram[n:, n:].copy(), 1e-8 * gram.diagonal().max() + 1e-100)
-        )
-        return cls(gram[:n, :n], gram[:n, n:], root @ (root.T @ gram[n:, :n]), gram[n:, n:], False)
-
-    def bent(self, laplacian: sparse.csr_array) -> np.ndarray:
-        """M."""
-        if self.is_linear:
-            return roughness(self.joined, laplacian)
-        product = laplacian @ self.joined
-        return product - product.mean(axis=0)
+        nugget = 1e-8 * gram.diagonal().max() + 1e-100
+        joined = np.linalg.cholesky(add_diagonal(gram[n:, n:].copy(), nugget))
+        judged = times_root(gram[:n, n:], invert_lower(joined.copy()).T)
+        return cls(judged, joined, (gram.diagonal()[:n] - squared_norms(judged)).clip(0))
 
     def smoothed(self, M: np.ndarray, two_beta: float, degree: float) -> np.ndarray:
-        """The covariance after smoothing. `degree` is L's diagonal, which damps a lone bump."""
-        gram = self.left @ np.linalg.solve(add_diagonal(two_beta * M, 1.0), self.right)
-        own = (self.plain.diagonal() - np.einsum("ij,ji->i", self.left, self.right)).clip(0)
-        return add_diagonal((gram + gram.T) / 2, own / (1 + two_beta * degree * own))
+        """The judged rows' covariance, for the roughness M. L's diagonal `degree` damps a bump."""
+        judged = times_root(self.judged, inverse_root(add_diagonal(two_beta * M, 1.0)))
+        return add_diagonal(judged @ judged.T, self.own / (1 + two_beta * degree * self.own))
 
 
 def roughness(features: np.ndarray, laplacian: sparse.csr_array) -> np.ndarray:
@@ -88,11 +83,9 @@ def roughness(features: np.ndarray, laplacian: sparse.csr_array) -> np.ndarray:
 
 def laplacian_of(graph: str, X: Rows, n_neighbors: int) -> sparse.csr_array:
     """The published, normalised "L"; or one of GRAPHS, under which a flat cluster costs nothing."""
-    # Among many noisy columns neighbours are nearly arbitrary, and clusters show only in a few.
-    plain = knn_laplacian(
-        _leading_components(X) if graph == GRAPHS[1] else X, n_neighbors, normalized=graph == "L"
-    )
-    return plain if graph == "L" else plain @ plain
+    if graph == "L":
+        return knn_laplacian(X, n_neighbors)
+    return (root := _root_of(graph, X, n_neighbors)) @ root
 
 
 def choose_smoothing(
@@ -111,19 +104,21 @@ def choose_smoothing(
     the variance that smoothing takes; without, only gentler smoothing can be of use.
     """
     spread, graphs = AMPLITUDE_SD * rescale, {}
+    total = np.sum(squared_norms(scores.judged) + scores.own)
     for name in GRAPHS[: 1 + (X.shape[1] > COMPONENTS)]:
-        laplacian = laplacian_of(name, X, n_neighbors)
-        if (M := scores.bent(laplacian)).trace() > 1e-9 * scores.plain.trace() > 0:
-            graphs[name] = M, laplacian.diagonal().mean()
+        root = _root_of(name, X, n_neighbors)
+        if (M := (steps := root @ scores.joined).T @ steps).trace() > 1e-9 * total > 0:
+            graphs[name] = M, squared_norms(root).mean()
     if not graphs:
         return None
-    bar = evidence.of_amplitude(plain, level, 1.0, spread)[1]
+    plain = plain - plain.mean(axis=0)  # as the smoothed scores are, or its constant would count
+    bar = evidence.of_amplitude(plain - plain.mean(axis=1, keepdims=True), level, 1.0, spread)[1]
 
     def tried(name: str, strength: float) -> tuple[float, Smoothing]:
         M, degree = graphs[name]
         two_beta = strength / (1 if rescale else STRENGTHS[0] / 10) * X.shape[0] / M.trace()
         gram = scores.smoothed(M, two_beta, degree)
-        start = np.sqrt(scores.plain.trace() / gram.trace()) if rescale else 1.0
+        start = np.sqrt(total / gram.trace()) if rescale else 1.0
         gain, height = evidence.of_amplitude(gram, level, start, spread)
         height -= np.log(ODDS_AGAINST[name])
         return height, Smoothing(name, float(two_beta / (2 * gain**2)), gain)
@@ -131,6 +126,13 @@ def choose_smoothing(
     strong = max(tried(name, STRENGTHS[0]) for name in graphs)
     height, best = max(strong, tried(strong[1].graph, STRENGTHS[1]))
     return best if height > bar else None
+
+
+def _root_of(graph: str, X: Rows, n_neighbors: int) -> sparse.csr_array:
+    """The Laplacian whose square is that one of GRAPHS."""
+    # Among many noisy columns neighbours are nearly arbitrary, and clusters show only in a few.
+    rows = _leading_components(X) if graph == GRAPHS[1] else X
+    return knn_laplacian(rows, n_neighbors, normalized=False)
 
 
 def _leading_components(X: Rows) -> np.ndarray:

@@ -129,7 +129,7 @@ class Conditioned(State):
             chances = likelihood.by_kept_row(found, chances)
         return state, chances
 
-    def _next(self, context: Context, batch: Arrivals, labelled: Kept) -> Self:
+    def _next(self, context: Context, batch: Arrivals, labelled: Kept) -> tuple[Self, np.ndarray]:
         before, learners = self.context, self.learners
         if context.options != before.options or context.classes is not before.classes:
             if self._is_pinned:
@@ -137,12 +137,13 @@ class Conditioned(State):
             if context.options.forgetting != before.options.forgetting:
                 learners = learners_for(context.options.forgetting, self.belief)
         elif not self.features.encoding.is_surprised(batch.rows):
-            state = self._in_passing(context, labelled)
+            state, chances = self._in_passing(context, labelled)
             is_due = self.anchor.is_due(state.context, state.learners[0].belief)
-            return self._afresh(state.context, state)[0] if is_due else state
-        state = self._in_passing(context, labelled) if self._is_pinned else self
+            return self._afresh(state.context, state)[0] if is_due else state, chances
+        state = self._in_passing(context, labelled)[0] if self._is_pinned else self
         learners = tuple(each.aged(len(labelled.codes)) for each in learners)
-        return self._afresh(context, replace(state, learners=learners))[0]
+        state = self._afresh(context, replace(state, learners=learners))[0]
+        return state, self.probabilities(labelled.rows)
 
     @property
     def _is_pinned(self) -> bool:
@@ -163,8 +164,8 @@ class Conditioned(State):
         scores = self._scores(learner.belief, context.memory.kept.rows[rows])
         return Start.at(scores, likelihood.labels)
 
-    def _in_passing(self, context: Context, labelled: Kept) -> Self:
-        """Condition on the batch alone, with the settings as they are."""
+    def _in_passing(self, context: Context, labelled: Kept) -> tuple[Self, np.ndarray]:
+        """Condition on the batch alone, with the settings as they are; and forecast it first."""
         state, (rows, codes, weights, *_) = self._grown(labelled.rows), labelled
         X = state.features(rows)
         used: slice | np.ndarray = slice(None)
@@ -174,14 +175,15 @@ class Conditioned(State):
         labels = Labels(margin_of(context), codes[used], weights[used], context.n_scores)
         prior = None if context.options.forgetting == 0 else state._prior_belief(labels)
         learners = learned(state.learners, prior, X[used], labels, self.context.memory.n_labels)
-        forecast = X @ state.belief.mean.T
+        if self.features.basis or self.calibration:
+            forecast, chances = X @ state.belief.mean.T, self.probabilities(rows)
+        else:  # the features hold all there is to these rows
+            scores = self.belief.scores(X)
+            forecast, chances = scores.mean, self.link.probabilities(self.log_odds(scores))
         memory = context.memory.with_last_optimism(X @ leader(learners).belief.mean.T - forecast)
-        return replace(
-            state,
-            context=context._replace(memory=memory),
-            learners=learners,
-            calibration=self.calibration and self.calibration.extended(forecast, codes, weights),
-        )
+        calibration = self.calibration and self.calibration.extended(forecast, codes, weights)
+        context = context._replace(memory=memory)
+        return replace(state, context=context, learners=learners, calibration=calibration), chances
 
     def _grown(self, rows: Rows) -> Self:
         """With the rows in the basis, if there is one and it has room."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from operator import attrgetter
 
 import numpy as np
 from scipy.special import logsumexp
@@ -40,7 +41,7 @@ class Learner:
 
     def aged(self, n_labels: int) -> "Learner":
         """With `lost` set for a batch of this many labels."""
-        lost = 1 - float(self._share(1, n_labels))
+        lost = 1 - float(self._share(1, n_labels)) if self.rate or self.span < np.inf else 0.0
         return self if lost == self.lost else replace(self, lost=lost)
 
     def _share(self, n_batches: np.ndarray | int, n_labels: np.ndarray | int) -> np.ndarray:
@@ -57,7 +58,7 @@ def learners_for(forgetting: float | None, belief: Belief) -> tuple[Learner, ...
 
 def leader(learners: Sequence[Learner]) -> Learner:
     """The most probable learner."""
-    return max(learners, key=lambda each: each.log_weight)
+    return max(learners, key=attrgetter("log_weight"))
 
 
 def learned(

@@ -89,13 +89,13 @@ class Memory:
 
     def extended(self, batch: Arrivals, seed: int) -> tuple["Memory", Kept]:
         """The memory with one more batch, and that batch's labelled rows."""
-        known, size = np.flatnonzero(batch.codes >= 0), len(self.counts)
+        known, size = (batch.codes >= 0).nonzero()[0], len(self.counts)
         n, n_labels = len(known), self.n_labels + len(known)
         names = self.n_rows + known if batch.names is None else batch.names[known]
-        stamps = np.full(n, self.n_batches + 1), np.full(n, n_labels)
+        number, clock = np.array([[self.n_batches + 1], [n_labels]]).repeat(n, axis=1)
         zeros = np.zeros((n, 1 if size == 2 else size))
         codes, weights = batch.codes[known], batch.weights[known]
-        new = Kept(batch.rows[known], codes, weights, names, *stamps, zeros, zeros)
+        new = Kept(batch.rows[known], codes, weights, names, number, clock, zeros, zeros)
         # Parts merge like the digits of a counter, so a batch seldom copies the older rows.
         parts = list(self.parts)
         while len(parts) > 8 and len(parts[-8].codes) <= sum(len(p.codes) for p in parts[-7:]):

@@ -117,7 +117,13 @@ class Sequential(State):
         )
         return state, state.chances(held_out)
 
-    def _next(self, context: Context, batch: Arrivals, labelled: Kept) -> Self:
+    def _next(self, context: Context, batch: Arrivals, labelled: Kept) -> tuple[Self, np.ndarray]:
+        forecast = self.mean_scores(labelled.rows)
+        return self._updated(context, batch, labelled, forecast), self.chances(forecast)
+
+    def _updated(
+        self, context: Context, batch: Arrivals, labelled: Kept, forecast: np.ndarray
+    ) -> Self:
         memory, options, encoding = context.memory, context.options, self.features.encoding
         if not self.is_settled:
             return self._first(context)[0]
@@ -161,10 +167,12 @@ class Sequential(State):
             graph_name=step.graph and step.graph.name,
             reviewed=memory.n_rows if is_due else self.reviewed,
         )
-        calibration = self._calibration_for(state, labelled, held_out)
+        calibration = self._calibration_for(state, labelled, held_out, forecast)
         return replace(state, calibration=calibration)
 
-    def _calibration_for(self, new: Self, labelled: Kept, held_out: np.ndarray) -> Calibration:
+    def _calibration_for(
+        self, new: Self, labelled: Kept, held_out: np.ndarray, forecast: np.ndarray
+    ) -> Calibration:
         """The calibration after a batch, given the leave-one-out scores of its labelled rows."""
         # MED can change its scale at will, so old forecasts are rescaled.
         some = self.context.memory.kept.rows[:: 1 + len(self.context.memory.kept.codes) // 64]
@@ -173,7 +181,7 @@ class Sequential(State):
         # A forecast is held out even from rows of the same subject, but says little of the new
         # model if this batch holds most of its labels.
         if len(labelled.codes) <= self.context.memory.n_labels:
-            held_out = growth * self.mean_scores(labelled.rows)
+            held_out = growth * forecast
         return self.calibration.rescaled(growth).extended(
             held_out, labelled.codes, labelled.weights
         )

@@ -15,7 +15,7 @@ from medppl.stream.memory import Memory
 PROBE_ROWS = 200
 STALE = 0.25  # in posterior sds
 # So many labels may pass without a look, if they are under 1% of all and each moved its score less.
-UNCHECKED_LABELS, SLIGHT = 16, 0.02
+UNCHECKED_LABELS, SLIGHT = 1000, 0.02
 
 
 def _nothing() -> np.ndarray:

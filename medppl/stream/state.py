@@ -56,8 +56,8 @@ class State(ABC):
         """The state for a first batch, and that batch's held-out probabilities."""
 
     @abstractmethod
-    def _next(self, context: Context, batch: Arrivals, labelled: Kept) -> Self:
-        """The state after a later batch, which `context` already holds."""
+    def _next(self, context: Context, batch: Arrivals, labelled: Kept) -> tuple[Self, np.ndarray]:
+        """The state after a later batch, which `context` already holds, and this one's forecast."""
 
     @property
     @abstractmethod
@@ -102,10 +102,9 @@ class State(ABC):
             places = np.array(positions(as_list(self.classes), context.classes))
             memory = memory.renumbered(places, len(context.classes))
         memory, labelled = memory.extended(batch, context.options.seed)
-        chances = self.probabilities(labelled.rows)
+        state, chances = self._next(context._replace(memory=memory), batch, labelled)
         if places is not None:
             chances = chances @ np.eye(len(context.classes))[places]
-        state = self._next(context._replace(memory=memory), batch, labelled)
         return state._recorded(self.history, batch, labelled, chances)
 
     @property
