@@ -81,12 +81,8 @@ class Solver(ABC):
             stack = spread.guide(self.pulled(pull))
         else:
             bend = partial(self.margin.bend, curvature)
-            left = (
-                self.pulled(pull - bend(last.scores)) - last.stack[-1]
-                if last
-                else self.pulled(pull)
-            )
-            stack = iterated(self, spread.guide, bend, left, ROUGH) + (last.stack if last else 0)
+            pull, known = (pull - bend(last.scores), last.stack) if last else (pull, np.zeros(1))
+            stack = known + iterated(self, spread.guide, bend, self.pulled(pull) - known[-1], ROUGH)
         return Mean(self.scores(stack[0]), stack)
 
 
