@@ -64,8 +64,8 @@ class Mode:
             return -float(value), -unit * np.asarray(gradient)
 
         start = np.append(0 * unit[:-size], np.sqrt((SHELL - 0.5) * size * balance)) / unit
-        options = {"maxiter": 100, "gtol": 0.02}
-        found = minimize(objective, start, jac=True, method="BFGS", options=options)
+        options = {"maxiter": 100, "gtol": 0.02, "ftol": 1e-8}
+        found = minimize(objective, start, jac=True, method="L-BFGS-B", options=options)
         peak = np.append(found.x[:-size], np.abs(found.x[-size:]))
         return cls(arguments, unit * peak, np.log(unit).sum() - found.fun, np.diag(unit))
 
