@@ -70,16 +70,6 @@ def bambi():
         row(f"`sample`, least {method} ESS a second", *(f"{r:,.0f}" for r in rates), ratio(*rates))
 
 
-def speed():
-    """`validate` of an RBF fit to 500 rows. The first call includes compiling."""
-    header("`validate`, RBF, 500 rows", "Time", "Status")
-    data = tables()
-    for name in ("phoneme", "ring", "tic-tac-toe", "twonorm"):
-        clf = medppl.BayesianSVC("rbf").fit(*data[f"binary/{name}"])
-        seconds, report = timed(lambda clf=clf: medppl.validate(clf, progress=False))
-        row(name, duration(seconds), report.status)
-
-
 def effects():
     """The worst gaps between `summary` and NUTS, and between `compare` and ArviZ's PSIS."""
     import arviz as az
@@ -117,6 +107,6 @@ def passes():
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore", FutureWarning)  # the peers' own
-    parts = {each.__name__: each for each in (bambi, speed, effects, passes)}
+    parts = {each.__name__: each for each in (bambi, effects, passes)}
     for name in sys.argv[1:] or parts:
         parts[name]()
