@@ -1,8 +1,8 @@
-"""`fit`, `compare` and `sample` against Bambi; how long `validate` takes, and how often it passes.
+"""`fit`, `compare` and `sample` against Bambi; and how often `validate` passes.
 
-    python benchmarks/inference.py [bambi] [speed] [effects] [passes]
+    python benchmarks/inference.py [bambi] [effects] [passes]
 
-"bambi" needs `pip install bambi nutpie`. "speed" runs on any release, for comparison.
+"bambi" needs `pip install bambi nutpie`.
 """
 
 import logging
