@@ -130,7 +130,7 @@ class Logistic(TwoClassMargin):
         m = scores.mean[:, 0]
         offset, _, z = self._terms(-np.abs(m), scores.spread[:, 0])
         rarer = np.exp(offset) * SHARES.dot(ndtr(z))
-        return np.abs(np.array([m <= 0, m > 0]) - rarer).T
+        return np.where((m > 0)[:, None] == [False, True], 1 - rarer[:, None], rarer[:, None])
 
     def quantiles(self, scores: Cavity, levels: list[float]) -> np.ndarray:
         """Quantiles of each class's probability, with axes (level, row, class)."""

@@ -67,9 +67,8 @@ def _newton_step(
     if design.is_sparse:
         wide, tau = WideRows.with_intercept(design.X[active], precision), curvature[active, None]
         pull = -wide.sd * np.append(grad_w, grad_b)[:, None]
-        step = (
-            wide.sd * iterated(wide, wide.rough_guide(tau), partial(np.multiply, tau), pull, 0.1)[0]
-        )[:, 0]
+        (u,) = iterated(wide, wide.rough_guide(tau), partial(np.multiply, tau), pull, 0.1)
+        step = (wide.sd * u)[:, 0]
         return step[:-1], step[-1]
     if len(active) <= p:
         rows = Design(design.X[active], design.root)

@@ -44,7 +44,7 @@ def recorded_weights(features: FeatureMap, belief: Belief, width: int) -> np.nda
     if not features.basis:
         encoding = features.encoding
         own = encoding.unpooled[:MAX_WEIGHTS]
-        own = own if width <= MAX_WEIGHTS else own[encoding.source[own] < MAX_WEIGHTS]
+        own = own[encoding.source[own] < MAX_WEIGHTS]
         if isinstance(belief, Joint) and len(belief.mean) > 1:  # the softmax has no common level
             picks = np.eye(features.rank + 1)[own]
             mean, variance = (each.T for each in belief.scores(picks).contrasts())
