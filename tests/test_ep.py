@@ -7,11 +7,11 @@ from scipy.special import expit, log_expit, logsumexp, softmax
 
 import medppl
 from medppl.algebra.spaces import AmongColumns, AmongRows
-from medppl.ep import beliefs, sweeps
-from medppl.ep import softmax as gumbel
-from medppl.ep.info import Labels
-from medppl.ep.margins import Cavity, Hinge, Logistic
-from medppl.ep.softmax import Softmax
+from medppl.ep import posteriors, sweeps
+from medppl.ep.fit import Labels
+from medppl.likelihoods import softmax as gumbel
+from medppl.likelihoods.binary import Hinge, Logistic, ScoreMoments
+from medppl.likelihoods.softmax import Softmax
 
 LOG_FACTORS = {Logistic: lambda C, u: log_expit(C * u), Hinge: lambda C, u: -C * (1 - u).clip(0)}
 
@@ -26,7 +26,9 @@ def test_sites_match_the_tilted_moments_by_quadrature(Margin, m, v, C):
     log_density = -((u - m) ** 2) / (2 * v) + LOG_FACTORS[Margin](C, u)
     weights = softmax(log_density)
     mean, variance = weights @ u, weights @ (u - weights @ u) ** 2
-    site = Margin(C).match(Cavity(np.array([[m]], float), np.array([[v]], float)), np.array([1]))
+    site = Margin(C).match(
+        ScoreMoments(np.array([[m]], float), np.array([[v]], float)), np.array([1])
+    )
     spread = 1 / (1 / v + site.sites.curvature.item())
     assert m + spread * site.sites.slope.item() == pytest.approx(mean, abs=2e-3 * variance**0.5)
     assert spread == pytest.approx(variance, rel=5e-3)
@@ -39,7 +41,7 @@ def test_sites_match_the_tilted_moments_by_quadrature(Margin, m, v, C):
 def test_the_softmax_is_averaged_as_plain_monte_carlo_does(rng, sd):
     mean, root = max(sd, 1) * rng.normal(size=(20, 5)), sd * rng.normal(size=(20, 5, 9)) / 3
     draws = mean[:, :, None] + root @ rng.normal(size=(9, 40_000))
-    found = Softmax().probabilities(Cavity(mean, root @ root.swapaxes(1, 2)))
+    found = Softmax().probabilities(ScoreMoments(mean, root @ root.swapaxes(1, 2)))
     assert_allclose(found, softmax(draws, axis=1).mean(axis=2), atol=0.025)
 
 
@@ -85,10 +87,10 @@ def softmax_problem(rng, n=300, p=8, size=4):
 @pytest.mark.parametrize("form", ["by class", "diagonal"])
 def test_cheaper_beliefs_keep_the_joint_mean_and_nearly_its_spread(rng, form, monkeypatch):
     X, labels = softmax_problem(rng)
-    exact = beliefs.prior_belief(np.zeros(8), np.eye(8), labels).condition(X, labels)[0]
-    monkeypatch.setattr(beliefs, "JOINT_WEIGHTS", 0)
+    exact = posteriors.independent_prior(np.zeros(8), np.eye(8), labels).condition(X, labels)[0]
+    monkeypatch.setattr(posteriors, "JOINT_WEIGHTS", 0)
     rows, root = (X, np.eye(8)) if form == "by class" else (sparse.csr_array(X), np.ones(8))
-    cheap = beliefs.prior_belief(np.zeros(8), root, labels).condition(rows, labels)[0]
+    cheap = posteriors.independent_prior(np.zeros(8), root, labels).condition(rows, labels)[0]
     (mean, variance), (found, spread) = exact.scores(X).contrasts(), cheap.scores(rows).contrasts()
     assert np.max(np.abs(found - mean) / np.sqrt(variance)) < 0.4
     assert 0.75 < np.sqrt(np.median(spread / variance)) < 1.15
@@ -96,15 +98,18 @@ def test_cheaper_beliefs_keep_the_joint_mean_and_nearly_its_spread(rng, form, mo
 
 @pytest.mark.parametrize("joint_weights", [0, 1000])
 def test_fading_raises_the_evidence_to_a_power(rng, joint_weights, monkeypatch):
-    monkeypatch.setattr(beliefs, "JOINT_WEIGHTS", joint_weights)
+    monkeypatch.setattr(posteriors, "JOINT_WEIGHTS", joint_weights)
     X, labels = softmax_problem(rng)
-    prior = beliefs.prior_belief(rng.normal(size=8), np.diag(rng.uniform(1, 2, 8)), labels)
+    prior = posteriors.independent_prior(rng.normal(size=8), np.diag(rng.uniform(1, 2, 8)), labels)
     full = prior.condition(X, labels)[0]
 
-    def natural(belief):
-        precision = belief.precision if joint_weights else belief.marginal(1).precision
+    def natural(posterior):
+        precision = posterior.precision if joint_weights else posterior.marginal(1).precision
         return np.vstack(
-            [precision, precision @ (belief.mean.ravel() if joint_weights else belief.mean[1])]
+            [
+                precision,
+                precision @ (posterior.mean.ravel() if joint_weights else posterior.mean[1]),
+            ]
         )
 
     expected = 0.3 * natural(full) + 0.7 * natural(prior)
@@ -119,7 +124,7 @@ def test_held_out_scores_track_refits_without_the_row(rng, Classifier):
             for k in ~np.eye(50, dtype=bool)
         ]
         fitted = clf.fit(X, y).latent_mean_and_variance(X)[0]
-        held_out = fitted - clf.state_.context.memory.kept.optimism[:, 0]
+        held_out = fitted - clf.state_.inputs.memory.kept.optimism[:, 0]
         errors += [np.mean(np.abs(each - refits)) for each in (held_out, fitted)]
     assert errors[0] < 0.7 * errors[1]
 
@@ -133,18 +138,20 @@ def test_softmax_sites_have_the_slope_and_freedom_of_plain_monte_carlo(rng, vari
     moved = weights @ np.hstack([z, -z]).T
     left = weights @ np.hstack([z, -z]).T ** 2 - moved**2
 
-    found = Softmax().match(Cavity(mean, v), codes)
+    found = Softmax().match(ScoreMoments(mean, v), codes)
     slope = found.sites.at(mean + variance**0.5 * moved, Softmax()).slope
     assert np.sqrt(np.mean((variance**0.5 * slope - moved) ** 2)) < 0.02
     expected = np.sum(1 - left - (1 - np.mean(z**2, axis=1)), axis=1).mean()
     assert found.freedom.mean() == pytest.approx(expected, rel=0.1)
-    assert (gumbel._expanded(Cavity(mean, v))[2].max() < gumbel.EXPANSION_ERROR) == (variance < 1)
+    assert (gumbel._expanded(ScoreMoments(mean, v))[2].max() < gumbel.EXPANSION_ERROR) == (
+        variance < 1
+    )
 
 
 @pytest.mark.parametrize("Margin", [Logistic, Hinge])
 def test_one_row_in_closed_form_is_what_ep_converges_to(rng, Margin):
     prior, X = (
-        beliefs.Joint(rng.normal(size=(1, 4)), rng.normal(size=(4, 4))),
+        posteriors.FullCovariance(rng.normal(size=(1, 4)), rng.normal(size=(4, 4))),
         rng.normal(size=(1, 4)),
     )
     labels = Labels(Margin(2.0), np.array([int((X @ prior.mean.T).item() < 0)]), np.ones(1), 1)
@@ -164,13 +171,13 @@ def test_holding_a_spread_saves_factorisations_and_ends_where_plain_ep_does(
     codes = rng.integers(size, size=n)
     X = rng.normal(size=(n, p)) + separation * np.eye(p)[codes]
     labels = Labels(Softmax() if size > 2 else Logistic(), codes, np.ones(n), size - (size == 2))
-    prior, counts = beliefs.prior_belief(np.zeros(p), np.eye(p), labels), []
+    prior, counts = posteriors.independent_prior(np.zeros(p), np.eye(p), labels), []
 
     def fitted(tolerance):
         counts.append(0)
         return prior.condition(X, labels, tolerance=tolerance)[0].scores(X).contrasts()
 
-    for solver in (beliefs.ByScore, beliefs.AllClasses):
+    for solver in (posteriors.ByScore, posteriors.AllClasses):
 
         def counted(*arguments, spread=solver.spread):
             counts[-1] += 1

@@ -14,7 +14,7 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.utils import shuffle
 
 import medppl
-from medppl.stream.calibration import Calibration
+from medppl.likelihoods.calibration import Calibration
 
 
 def assert_covers(held, least=0.90, most=0.98):

@@ -134,9 +134,9 @@ def test_every_version_opens_whole_resumes_and_saves_again(path, tmp_path):
 def test_the_rows_of_an_old_warm_up_give_its_posterior(name):
     state = medppl.load(SAVED / "v1" / f"BayesianSVC-{name}.medppl").state_
     evidence = state.review[0]
-    prior = state.inherited or state.prior.belief(state.features, evidence.labels)
+    prior = state.inherited or state.prior.gaussian(state.features, evidence.labels)
     again, _ = prior.condition(state.features.of_encoded(evidence.sample.columns), evidence.labels)
-    assert np.abs((again.mean - state.belief.mean) / np.sqrt(again.variance)).max() < 0.05
+    assert np.abs((again.mean - state.posterior.mean) / np.sqrt(again.variance)).max() < 0.05
 
 
 def test_old_rows_come_back_with_their_ties(rng):

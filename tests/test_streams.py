@@ -75,9 +75,9 @@ def test_past_the_budget_memory_is_bounded_and_little_is_lost(rng, order):
 def test_fresh_fits_grow_so_rare_that_a_batchs_cost_stays_flat(rng, monkeypatch):
     refitted, afresh = [], Conditioned._afresh
 
-    def counted(context, old):
-        refitted.append(context.memory.n_rows)
-        return afresh(context, old)
+    def counted(inputs, old):
+        refitted.append(inputs.memory.n_rows)
+        return afresh(inputs, old)
 
     monkeypatch.setattr(Conditioned, "_afresh", staticmethod(counted))
     stream(medppl.BayesianSVC(), *blobs(rng, 30_000, 5), 100)
@@ -274,7 +274,7 @@ def test_a_stream_of_single_rows_ends_where_one_fit_would(rng):
 
 
 def test_a_softmax_forgets_while_its_basis_outgrows_a_joint_covariance(rng, monkeypatch):
-    monkeypatch.setattr(medppl.ep.beliefs, "JOINT_WEIGHTS", 200)
+    monkeypatch.setattr(medppl.ep.posteriors, "JOINT_WEIGHTS", 200)
     y = rng.integers(3, size=400)
     X, clf = rng.normal(size=(400, 8)) + 4 * np.eye(8)[y], medppl.BayesianSVC("rbf", forgetting=0.1)
     for start in range(0, 100, 10):

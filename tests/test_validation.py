@@ -123,19 +123,19 @@ def test_classes_that_nearly_separate_pass_though_ep_alone_is_too_narrow():
     clf = medppl.BayesianSVC().fit(X, y)
     report = medppl.validate(clf)
     assert report.passed, report
-    plain = Conditional.each(clf.state_.problem(), clf.state_.belief)[0]
+    plain = Conditional.each(clf.state_.problem(), clf.state_.posterior)[0]
     found = plain.findings(list("abcd"), Run(1000, 200, 4), 0.15, 0.001, np.random.default_rng(0))
     assert [row.check for row in found.rows if not row.passed] == ["gap in sd"]
 
 
 def test_a_wrong_ep_posterior_fails(rng):
     clf = medppl.BayesianSVC().fit(*blobs(rng, 100, 3))
-    state, right = clf.state_, clf.state_.belief
+    state, right = clf.state_, clf.state_.posterior
     for check, wrong in [
         ("gap in sd", replace(right, root=1.5 * right.root)),
         ("gap in mean", replace(right, mean=right.mean + 0.5 * right.root[:, 0])),
     ]:
-        clf._state = replace(state, learners=(replace(state.learners[0], belief=wrong),))
+        clf._state = replace(state, learners=(replace(state.learners[0], posterior=wrong),))
         assert failures(medppl.validate(clf)) == {check}
 
 

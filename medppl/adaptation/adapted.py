@@ -16,14 +16,14 @@ from medppl.adaptation.correction import Adaptation, apportioned, blocks, flatte
 from medppl.adaptation.descent import match_weights
 from medppl.adaptation.posterior import infer_drift
 from medppl.adaptation.reference import Reference
-from medppl.ep.margins import Cavity
 from medppl.estimators.base import StreamingClassifier
 from medppl.estimators.predictor import Predictor
 from medppl.features.kernels import Rows
 from medppl.inference.containers import InferenceData, to_arviz
 from medppl.inference.nuts import Run
+from medppl.likelihoods.binary import ScoreMoments
+from medppl.likelihoods.calibration import probabilities_of
 from medppl.storage import files
-from medppl.stream.calibration import probabilities_of
 from medppl.tables import labels
 
 MATCHED_ROWS = 2048  # a random sample stands for a larger target
@@ -200,13 +200,13 @@ class AdaptedClassifier(Predictor, ClassifierMixin, BaseEstimator):
         scores = np.log(self._probabilities(rows) + 1e-300)
         return np.diff(scores) if scores.shape[1] == 2 else scores
 
-    def _latent(self, rows: Rows) -> Cavity:
+    def _latent(self, rows: Rows) -> ScoreMoments:
         state, corrections = self.state_, self._result.corrections
         weights = [each.weight for each in corrections]
         parts = [[each.moments(state, x) for each in corrections] for x in blocks(state, rows, 1)]
         means, variances = np.concatenate(parts, axis=2).swapaxes(0, 1)
         mean = np.average(means, 0, weights)
-        return Cavity(mean, np.average(variances + (means - mean) ** 2, 0, weights))
+        return ScoreMoments(mean, np.average(variances + (means - mean) ** 2, 0, weights))
 
     def _quantiles(self, rows: Rows, levels: list[float]) -> np.ndarray:
         state, modes = self.state_, apportioned(self._result.corrections, INTERVAL_DRAWS)

@@ -9,9 +9,9 @@ from scipy.special import ndtri, softmax
 from medppl.adaptation.movement import View
 from medppl.adaptation.weights import Move
 from medppl.algebra.linalg import row_blocks
-from medppl.ep.margins import Cavity
 from medppl.features.kernels import Rows
-from medppl.stream.calibration import logits
+from medppl.likelihoods.binary import ScoreMoments
+from medppl.likelihoods.calibration import logits
 from medppl.stream.state import State
 
 
@@ -30,14 +30,14 @@ class Draws(NamedTuple):
         """The mean gain and the median shift, since the tilt of a share near 0 has a long tail."""
         return self.gain.mean(), np.median(self.offset + self.tilt, axis=(0, 1))
 
-    def pooled(self) -> "Draws":
+    def pooled(self) -> Draws:
         """With the chains end to end."""
         return Draws(*(each.reshape(-1, *each.shape[2:]) for each in self))
 
-    def at(self, index: np.ndarray) -> "Draws":
+    def at(self, index: np.ndarray) -> Draws:
         return Draws(*(each[index] for each in self.pooled()))
 
-    def thinned(self, count: int) -> "Draws":
+    def thinned(self, count: int) -> Draws:
         """Evenly spaced in the order of the last score's shift, so that few draws do."""
         order = np.argsort((self.offset + self.tilt)[..., -1], axis=None)
         return self.at(order[((np.arange(count) + 0.5) * len(order) / count).astype(int)])
@@ -52,17 +52,17 @@ class Correction(NamedTuple):
     move: Move
     draws: Draws
 
-    def parts(self, state: State, rows: Rows) -> tuple[Cavity, np.ndarray, np.ndarray]:
+    def parts(self, state: State, rows: Rows) -> tuple[ScoreMoments, np.ndarray, np.ndarray]:
         """The source's log odds f in this view, and the mean and variance that δ adds."""
         features, missed = state.seen(rows, self.view(state.features.encoding(rows)))
-        scores = state.belief.scores(features).widened(missed)
+        scores = state.posterior.scores(features).widened(missed)
         return state.log_odds(scores), *self.move.scores(features)
 
-    def typical(self, state: State, rows: Rows) -> tuple[Cavity, np.ndarray]:
+    def typical(self, state: State, rows: Rows) -> tuple[ScoreMoments, np.ndarray]:
         """The log odds at the mean drift and balance, and the source's mean f."""
         (f, spread), moved, variance = self.parts(state, rows)
         gain, shift = self.draws.typical()
-        return Cavity(gain * f + shift + moved, gain**2 * spread).widened(variance), f
+        return ScoreMoments(gain * f + shift + moved, gain**2 * spread).widened(variance), f
 
     def probabilities(self, state: State, rows: Rows, count: int) -> np.ndarray:
         """The mean probabilities under each of `count` draws, with axes (draw, row, class)."""
@@ -77,22 +77,22 @@ class Correction(NamedTuple):
         change = (draws.gain[:, None, None] - gain) * f + shifts[:, None]
         return softmax(np.log(chances + 1e-300) + logits(damping * change), axis=2)
 
-    def moments(self, state: State, rows: Rows) -> Cavity:
+    def moments(self, state: State, rows: Rows) -> ScoreMoments:
         """The mean and variance of the log odds."""
         (f, spread), moved, variance = self.parts(state, rows)
         draws = self.draws.pooled()
         gain, offset = draws.gain[:, None], draws.offset + draws.tilt
         together = np.mean((gain - gain.mean()) * offset, axis=0)
         drift = gain.var() * f**2 + 2 * together * f + offset.var(axis=0)
-        own = np.mean(gain**2) * Cavity(f, spread).variance + variance[:, None]
-        return Cavity(gain.mean() * f + offset.mean(axis=0) + moved, own + drift)
+        own = np.mean(gain**2) * ScoreMoments(f, spread).variance + variance[:, None]
+        return ScoreMoments(gain.mean() * f + offset.mean(axis=0) + moved, own + drift)
 
     def log_odds(
         self, state: State, rows: Rows, draws: Draws, rng: np.random.Generator
     ) -> np.ndarray:
         """A draw of each row's log odds for each of `draws`, with axes (draw, row, score)."""
         (f, spread), moved, variance = self.parts(state, rows)
-        spread = Cavity(f, spread * draws.gain.mean() ** 2).widened(variance).spread
+        spread = ScoreMoments(f, spread * draws.gain.mean() ** 2).widened(variance).spread
         # Evenly spaced quantiles in random order steady an interval's ends.
         count, size = draws.offset.shape
         z = rng.permuted(np.tile(ndtri((np.arange(count) + 0.5) / count), (size, 1)), axis=1)

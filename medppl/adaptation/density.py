@@ -7,8 +7,8 @@ from scipy.optimize import minimize
 from scipy.special import log_softmax, softmax
 
 from medppl.adaptation.reference import Reference
+from medppl.likelihoods.calibration import logits
 from medppl.models.drift import TAILS, ScoreDensity
-from medppl.stream.calibration import logits
 
 WINDOWS = 3  # for a class's scores on a line, enough to be skewed; in more dimensions, one
 PRIOR_ROWS = 3.0  # of unit variance in each window, so that none collapses onto a few rows
@@ -28,7 +28,7 @@ class Units:
     spread: np.ndarray
 
     @classmethod
-    def of(cls, reference: Reference) -> "Units":
+    def of(cls, reference: Reference) -> Units:
         weights, scores = reference.members.mean(axis=0), logits(reference.scores)
         scores = scores - scores.mean(axis=1, keepdims=True)
         origin = weights @ scores

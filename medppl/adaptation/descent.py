@@ -10,7 +10,7 @@ from medppl.adaptation.movement import View
 from medppl.adaptation.reference import Reference
 from medppl.adaptation.weights import Move
 from medppl.features.kernels import Rows
-from medppl.stream.calibration import logits
+from medppl.likelihoods.calibration import logits
 
 MAX_STEPS = 100
 LEAST_GAIN = 1e-3  # a step that lowers J by less than this share is the last

@@ -51,7 +51,7 @@ class Mode:
     root: np.ndarray
 
     @classmethod
-    def climbed(cls, arguments: Arguments, balance: np.ndarray) -> "Mode":
+    def climbed(cls, arguments: Arguments, balance: np.ndarray) -> Mode:
         """The peak nearest to this balance, with a rough diagonal root."""
         progress.tick("modes")
         size, rows = len(balance), arguments.target.counts.sum()
@@ -73,7 +73,7 @@ class Mode:
         """The offset, gain and balance at each point."""
         return _sites(x, self.arguments, np)
 
-    def curved(self) -> "Mode":
+    def curved(self) -> Mode:
         """With Laplace's covariance, from differences of the gradient; no wider than the prior."""
         steps, sds = 1e-3 * self.root.diagonal(), _prior_sds(self.arguments)
         on_device = _placed(self.arguments)
@@ -83,11 +83,11 @@ class Mode:
         values, axes = np.linalg.eigh((hessian + hessian.T) / 2)
         return replace(self, root=sds[:, None] * axes / np.sqrt(np.maximum(np.abs(values), 1)))
 
-    def holds(self, other: "Mode") -> bool:
+    def holds(self, other: Mode) -> bool:
         """Whether the other peak is within two sds of this one."""
         return bool(np.linalg.norm(np.linalg.solve(self.root, other.centre - self.centre)) < 2)
 
-    def refined(self, count: int, others: list["Mode"], rng: np.random.Generator) -> "Mode":
+    def refined(self, count: int, others: list[Mode], rng: np.random.Generator) -> Mode:
         """With the proposal moved towards the moments of weighted draws, until those are even."""
         mode = self
         for _ in range(ROUNDS):
@@ -108,7 +108,7 @@ class Mode:
         return mode
 
     def proposals(
-        self, count: int, others: list["Mode"], rng: np.random.Generator
+        self, count: int, others: list[Mode], rng: np.random.Generator
     ) -> tuple[np.ndarray, np.ndarray]:
         """Points and their log importance weights. `others` share the mass where they overlap."""
         progress.tick("draws")
@@ -123,7 +123,7 @@ class Mode:
             found += log_softmax([each._log_proposal(folded) for each in (self, *others)], 0)[0]
         return x[:count], np.where(np.isnan(found), -np.inf, found)[:count]
 
-    def chains(self, run: Run, others: list["Mode"], rng: np.random.Generator) -> np.ndarray:
+    def chains(self, run: Run, others: list[Mode], rng: np.random.Generator) -> np.ndarray:
         """Independence Metropolis, with axes (chain, draw, x); thinned if proposals are poor."""
         count = run.chains * (run.draws + BURN_IN)
         parts = [self.proposals(count, others, rng)]

@@ -22,7 +22,7 @@ class View(NamedTuple):
     shift: np.ndarray
 
     @classmethod
-    def unchanged(cls, width: int) -> "View":
+    def unchanged(cls, width: int) -> View:
         return cls(np.ones(width), np.zeros(width))
 
     def __call__(self, columns: Rows) -> Rows:

@@ -6,8 +6,8 @@ from functools import cached_property
 import jax
 import numpy as np
 
-from medppl.ep.margins import Cavity
 from medppl.features.kernels import Rows
+from medppl.likelihoods.binary import ScoreMoments
 from medppl.models import parzen_distance
 from medppl.stream.state import State
 from medppl.tables.labels import as_list
@@ -30,7 +30,7 @@ class Reference:
     balance: np.ndarray
 
     @classmethod
-    def of(cls, state: State) -> "Reference":
+    def of(cls, state: State) -> Reference:
         rows, codes, weights, scores, balance = state.reference()
         counts = np.bincount(codes, minlength=len(balance)) * (balance > 0)
         if counts.min() < 2:
@@ -54,8 +54,8 @@ class Reference:
     @cached_property
     def weights(self) -> np.ndarray:
         """The mean W for which φ(x) Wᵀ is the log odds."""
-        scores = np.vstack([self.state.belief.mean.T, np.zeros(self.scores.shape[1])])
-        *weights, at_zero = self.state.log_odds(Cavity(scores, 0 * scores)).mean
+        scores = np.vstack([self.state.posterior.mean.T, np.zeros(self.scores.shape[1])])
+        *weights, at_zero = self.state.log_odds(ScoreMoments(scores, 0 * scores)).mean
         moved = np.array(weights) - at_zero
         moved[-1] += at_zero
         return moved.T

@@ -9,7 +9,7 @@ from scipy.special import log_softmax, softmax
 
 from medppl.algebra.linalg import squared_norms
 from medppl.features.kernels import Rows, dense
-from medppl.stream.calibration import logits
+from medppl.likelihoods.calibration import logits
 
 LOG_SCALES = np.arange(-1.0, 6.0)  # of τ about its prior's centre, in prior sds
 LOG_SCALE_SD = np.log(2)
@@ -28,7 +28,7 @@ class Move(NamedTuple):
     learned: np.ndarray
 
     @classmethod
-    def exactly(cls, mean: np.ndarray) -> "Move":
+    def exactly(cls, mean: np.ndarray) -> Move:
         """A known δ on the first features."""
         width = mean.shape[1]
         return cls(np.arange(width), np.zeros(width), mean, np.array(0.0), np.zeros((0, width)))

@@ -50,7 +50,7 @@ class Gaussian:
         shift = self.root @ (pull @ self.root)
         return type(self)(self.mean + shift.reshape(self.mean.shape), self.root)
 
-    def kl_divergence(self, other: "Gaussian") -> float:
+    def kl_divergence(self, other: Gaussian) -> float:
         """KL(self ‖ other)."""
         relative = np.linalg.solve(other.root, np.column_stack([self.mean - other.mean, self.root]))
         log_ratio = np.linalg.slogdet(relative[:, 1:]).logabsdet

@@ -7,7 +7,7 @@ form that suits its size, and `given(τ)` factorises the problem for Λ = diag �
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -22,7 +22,7 @@ from medppl.algebra.linalg import (
 
 # From right-hand sides to their solutions, if only roughly, with a column for each score. The
 # result is a stack, whose first entry gives `scores` and whose last is u.
-Guide: TypeAlias = Callable[[np.ndarray], np.ndarray]
+type Guide = Callable[[np.ndarray], np.ndarray]
 
 
 class Factor(NamedTuple):
@@ -112,7 +112,7 @@ class AmongColumns:
         return narrowed(self.root, self.hessian(tau))[2]
 
 
-Space: TypeAlias = AmongRows | AmongColumns
+type Space = AmongRows | AmongColumns
 
 
 def space_of(X: np.ndarray, root: np.ndarray) -> Space:
@@ -123,14 +123,14 @@ def space_of(X: np.ndarray, root: np.ndarray) -> Space:
     return AmongRows(whitened @ whitened.T)
 
 
-class Linear(Protocol):
+class LinearOperator(Protocol):
     def scores(self, first: np.ndarray) -> np.ndarray: ...
 
     def pulled(self, pull: np.ndarray) -> np.ndarray: ...
 
 
 def iterated(
-    space: Linear,
+    space: LinearOperator,
     guide: Guide,
     bend: Callable[[np.ndarray], np.ndarray],
     residual: np.ndarray,

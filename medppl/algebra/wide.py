@@ -20,7 +20,7 @@ class WideRows:
     sd: np.ndarray
 
     @classmethod
-    def with_intercept(cls, X: sparse.csr_array, precision: float) -> "WideRows":
+    def with_intercept(cls, X: sparse.csr_array, precision: float) -> WideRows:
         """For one score, whose weights are N(0, I) and whose intercept has this precision."""
         sd = np.append(np.ones(X.shape[1]), (precision + 1e-12) ** -0.5)
         return cls(with_ones(X), sd[:, None])

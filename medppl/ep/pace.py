@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from medppl.ep.info import Info
-from medppl.ep.margins import Cavity
+from medppl.ep.fit import EPFit
+from medppl.likelihoods.binary import ScoreMoments
 
 DEAR_ORDER = 150  # a factorisation of this order costs more than several sweeps without one
 SETTLED = 0.15  # a move, in sds, after which the curvature changes little more
@@ -25,15 +25,15 @@ class Pace:
     tolerance: float
     is_dear: bool
     damping: float
-    matched_at: Cavity | None
+    matched_at: ScoreMoments | None
     wants_spread: bool = False
     sweep: int = 0
-    last: Info | None = None
+    last: EPFit | None = None
     last_step: np.ndarray | None = None
     spread_sweep: int = -1  # the last sweep that found a spread
     spread_curvature: np.ndarray | None = None
 
-    def is_done(self, info: Info, is_fresh: bool) -> bool:
+    def is_done(self, info: EPFit, is_fresh: bool) -> bool:
         """Whether EP may end at this sweep, whose spread `is_fresh` or was held."""
         self.sweep, last, self.last = self.sweep + 1, self.last, info
         # A new spread moves the mean only at the next sweep.
@@ -63,29 +63,31 @@ class Pace:
         damping = self.damping / (1 - swing) if swing else 1.3 * self.damping
         self.damping = float(min(max(damping, 0.02), PATIENCE / self.sweep, 1))
 
-    def _change(self, info: Info) -> float:
+    def _change(self, info: EPFit) -> float:
         """The share of the curvature that has changed since the spread, by each site's leverage."""
         if self.spread_curvature is None:
             return np.inf
-        then, now = map(info.labels.margin.diagonal, (self.spread_curvature, info.sites.curvature))
+        then, now = map(
+            info.labels.likelihood.diagonal, (self.spread_curvature, info.sites.curvature)
+        )
         reach = info.labels.weights[:, None] * info.spread.variance
         return float(np.vdot(np.abs(now - then), reach) / (np.vdot(now, reach) + 1e-100))
 
 
-def _next_move(info: Info, matched_at: Cavity) -> float:
+def _next_move(info: EPFit, matched_at: ScoreMoments) -> float:
     """A bound on what another sweep could change: a score in its sds, or an sd as a share.
 
     A site follows its row's slope to first order in the cavity's mean, and when a score moves by δ
     a logistic curvature grows by no more than exp(Cδ). The hinge has no such bound.
     """
-    margin, (mean, _) = info.labels.margin, info.cavity
-    shift = margin.C * np.abs(mean - matched_at.mean)
-    if not margin.is_likelihood or shift.max(initial=0) > 20:
+    likelihood, (mean, _) = info.labels.likelihood, info.cavity
+    shift = likelihood.C * np.abs(mean - matched_at.mean)
+    if not likelihood.is_likelihood or shift.max(initial=0) > 20:
         return np.inf
-    tau = info.labels.weights[:, None] * margin.diagonal(info.sites.curvature)
+    tau = info.labels.weights[:, None] * likelihood.diagonal(info.sites.curvature)
     growth, leverage = np.expm1(shift), tau * info.spread.variance
-    widening = margin.C**2 * np.abs(info.cavity.variance - matched_at.variance)
-    missed = (growth - shift + (1 + growth) * widening / 2) / margin.C
+    widening = likelihood.C**2 * np.abs(info.cavity.variance - matched_at.variance)
+    missed = (growth - shift + (1 + growth) * widening / 2) / likelihood.C
     return max(
         np.vdot(tau, missed**2) ** 0.5, np.vdot(leverage, growth) / max(2 * leverage.sum(), 2)
     )

@@ -12,37 +12,39 @@ a row has a margin over each rival.
 
 import numpy as np
 
-from medppl.ep.beliefs import Joint
-from medppl.ep.info import Info, Labels
-from medppl.ep.margins import Logistic
+from medppl.ep.fit import EPFit, Labels
+from medppl.ep.posteriors import FullCovariance
+from medppl.likelihoods.binary import Logistic
 
 MOST_MARGINS = 1_000
 LEAST_SKEWNESS = 0.5  # summed; the correction is below half its square, and in practice far below
 
 
-def with_response(belief: Joint, X: np.ndarray, labels: Labels, info: Info) -> Joint:
-    """The `belief` that EP found for the logistic or softmax labels of rows X, made wider."""
+def with_response(
+    posterior: FullCovariance, X: np.ndarray, labels: Labels, info: EPFit
+) -> FullCovariance:
+    """The `posterior` that EP found for the logistic or softmax labels of rows X, made wider."""
     # No margin is more skewed than its site's curvature times its variance to the power 3/2.
-    bound = labels.margin.diagonal(info.sites.curvature) * info.spread.variance**1.5
-    if labels.margin.C * np.sum(labels.weights @ bound) < LEAST_SKEWNESS:
-        return belief
+    bound = labels.likelihood.diagonal(info.sites.curvature) * info.spread.variance**1.5
+    if labels.likelihood.C * np.sum(labels.weights @ bound) < LEAST_SKEWNESS:
+        return posterior
 
     rows, contrasts, skewness = _margins(labels, info)
     top = np.argsort(-np.abs(labels.weights[rows] * skewness))[:MOST_MARGINS]
     rows, copies = rows[top], labels.weights[rows[top]]
-    A = (contrasts[top, :, None] * X[rows, None]).reshape(len(top), -1) @ belief.root
+    A = (contrasts[top, :, None] * X[rows, None]).reshape(len(top), -1) @ posterior.root
     A /= np.linalg.norm(A, axis=1, keepdims=True)
     # A row is paired with its other copies, but not with itself: its site has seen to that.
     pairs = (A @ A.T) ** 2 * (1 - (rows[:, None] == rows) / np.maximum(copies, 1))
     A *= (copies * skewness[top])[:, None]
     values, axes = np.linalg.eigh(A.T @ (pairs @ A) / 2)
     # The series in this term diverges once it passes 1, so it says no more than that.
-    return Joint(belief.mean, belief.root @ (axes * np.sqrt(1 + values.clip(0, 1))))
+    return FullCovariance(posterior.mean, posterior.root @ (axes * np.sqrt(1 + values.clip(0, 1))))
 
 
-def _margins(labels: Labels, info: Info) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _margins(labels: Labels, info: EPFit) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Each margin's row, its contrast between the scores, and its skewness."""
-    (mean, S), size, margin = info.cavity, labels.n_scores, Logistic(labels.margin.C)
+    (mean, S), size, likelihood = info.cavity, labels.n_scores, Logistic(labels.likelihood.C)
     if size == 1:
         rows, contrasts, v = np.arange(len(mean)), (2.0 * labels.codes - 1)[:, None], S[:, 0]
         pull = np.abs(info.sites.slope[:, 0])
@@ -51,8 +53,8 @@ def _margins(labels: Labels, info: Info) -> tuple[np.ndarray, np.ndarray, np.nda
         own, pull = labels.codes[rows], np.abs(info.sites.slope[rows, rivals])
         contrasts = np.eye(size)[own] - np.eye(size)[rivals]
         v = np.maximum(S[rows, own, own] + S[rows, rivals, rivals] - 2 * S[rows, own, rivals], 0)
-    m, step = np.sum(contrasts * mean[rows], axis=1), 0.2 * np.sqrt(v + margin.C**-2)
-    low, (_, alone, bend), high = (margin.averaged(m + k * step, v) for k in (-1, 0, 1))
+    m, step = np.sum(contrasts * mean[rows], axis=1), 0.2 * np.sqrt(v + likelihood.C**-2)
+    low, (_, alone, bend), high = (likelihood.averaged(m + k * step, v) for k in (-1, 0, 1))
     skewness = (v / np.maximum(1 - v * bend, 1e-3)) ** 1.5 * (low[2] - high[2]) / (2 * step)
     # A rival that a closer one shields pulls less than it would alone, and skews less.
     return rows, contrasts, skewness * np.minimum(pull / (alone + 1e-300), 1)

@@ -16,7 +16,7 @@ import numpy as np
 from medppl.algebra.linalg import row_blocks, weighted_gram
 from medppl.algebra.spaces import AmongRows, Guide, Space, iterated, narrowed, whitened_form
 from medppl.algebra.wide import WideRows
-from medppl.ep.margins import Cavity, Margin
+from medppl.likelihoods.binary import Likelihood, ScoreMoments
 
 ROUGH = 0.05  # the share of its error that a solve may leave, as the next sweep goes on from it
 # The share of a class's precision that its weakest sites may take with them, for each rival class.
@@ -53,7 +53,7 @@ class Mean(NamedTuple):
 class Solver(ABC):
     """`scores` and `pulled` are those of a space, for all scores at once."""
 
-    margin: Margin
+    likelihood: Likelihood
 
     @property
     @abstractmethod
@@ -80,7 +80,7 @@ class Solver(ABC):
         if spread.is_exact and spread.tau is curvature:
             stack = spread.guide(self.pulled(pull))
         else:
-            bend = partial(self.margin.bend, curvature)
+            bend = partial(self.likelihood.bend, curvature)
             pull, known = (pull - bend(last.scores), last.stack) if last else (pull, np.zeros(1))
             stack = known + iterated(self, spread.guide, bend, self.pulled(pull) - known[-1], ROUGH)
         return Mean(self.scores(stack[0]), stack)
@@ -107,8 +107,8 @@ class ByScore(Solver):
         return _side_by_side([each.pulled for each in self.spaces], pull)
 
     def spread(self, curvature: np.ndarray, own: np.ndarray, last: Spread | None) -> Spread:
-        is_tied = self.margin.ties_scores
-        tau = _without_weakest(self.margin.separate(curvature)) if is_tied else curvature
+        is_tied = self.likelihood.ties_scores
+        tau = _without_weakest(self.likelihood.separate(curvature)) if is_tied else curvature
         factors = (self.spaces[k % len(self.spaces)].given(each) for k, each in enumerate(tau.T))
         variances, log_dets, roots, guides = zip(*factors, strict=True)
         guide = self._rough_guide(curvature) if is_tied else partial(_side_by_side, guides)
@@ -116,13 +116,13 @@ class ByScore(Solver):
         return Spread(*found, roots, guide, not is_tied)
 
     def guess(self, curvature: np.ndarray, cavity: np.ndarray) -> Spread | None:
-        if not (self.margin.ties_scores or isinstance(self.spaces[0], AmongRows)):
+        if not (self.likelihood.ties_scores or isinstance(self.spaces[0], AmongRows)):
             return None
-        tau, guide = self.margin.separate(curvature), self._rough_guide(curvature)
+        tau, guide = self.likelihood.separate(curvature), self._rough_guide(curvature)
         return Spread(tau, cavity / (1 + tau * cavity), cavity, np.nan, (), guide)
 
     def _rough_guide(self, curvature: np.ndarray) -> Guide:
-        tau = self.margin.separate(curvature).mean(axis=1)
+        tau = self.likelihood.separate(curvature).mean(axis=1)
         return partial(_side_by_side, [each.rough_guide(tau) for each in self.spaces])
 
 
@@ -158,7 +158,10 @@ class AllClasses(Solver):
         site = curvature[:, :, None] * np.eye(size) - across[:, :, None] * across[:, None]
         rest = np.eye(size) - own[:, :, None] * (spread @ site)
         log_det += np.sum(np.linalg.slogdet(rest).logabsdet / own[:, 0])
-        variance, cavity = Cavity(curvature, spread).contrasts()[1], np.linalg.solve(rest, spread)
+        variance, cavity = (
+            ScoreMoments(curvature, spread).contrasts()[1],
+            np.linalg.solve(rest, spread),
+        )
         return Spread(curvature, variance, cavity, log_det, [root], guide, is_exact=True)
 
 
@@ -179,7 +182,7 @@ class Wide(Solver):
         return self.rows.pulled(pull)
 
     def spread(self, curvature: np.ndarray, own: np.ndarray, last: Spread | None) -> Spread:
-        tau = self.margin.separate(curvature)
+        tau = self.likelihood.separate(curvature)
         guess, steps = (last.cavity, 1) if last else (0.0, 2)
         variance, log_det, left = self.rows.given(tau, guess, steps)
         found = _separately(variance, float(log_det), tau, own)

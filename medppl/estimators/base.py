@@ -17,14 +17,14 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils import check_random_state
 
 from medppl import checks, progress
-from medppl.ep.margins import Cavity
 from medppl.estimators import summaries
 from medppl.estimators.predictor import Predictor, read_weights
 from medppl.features.kernels import Rows, dense
+from medppl.likelihoods.binary import ScoreMoments
 from medppl.settings.options import Options
 from medppl.storage import files
 from medppl.stream import history
-from medppl.stream.context import Context
+from medppl.stream.inputs import Inputs
 from medppl.stream.memory import Arrivals, Memory
 from medppl.stream.state import State
 from medppl.tables import labels
@@ -90,7 +90,7 @@ class StreamingClassifier(Predictor, ClassifierMixin, BaseEstimator):
         odds that depends on it.
         """
         tails = checks.tails(level)
-        if self.state_.context.options.kernel != "linear":
+        if self.state_.inputs.options.kernel != "linear":
             return summaries.relevances(self.state_, tails)
         self._need_likelihood("Intervals for effects")
         return summaries.effects(self.state_, tails)
@@ -113,7 +113,7 @@ class StreamingClassifier(Predictor, ClassifierMixin, BaseEstimator):
             return state.mean_scores(rows)
         return np.log(state.probabilities(rows))  # the mean scores can rank close classes otherwise
 
-    def _latent(self, rows: Rows) -> Cavity:
+    def _latent(self, rows: Rows) -> ScoreMoments:
         return self.state_.scores(rows)
 
     def _probabilities(self, rows: Rows) -> np.ndarray:
@@ -127,7 +127,7 @@ class StreamingClassifier(Predictor, ClassifierMixin, BaseEstimator):
         state = self.state_
         if state.features.basis:
             raise AttributeError("coef_ and intercept_ exist only for a model without a basis.")
-        weights = state.features.encoding.in_user_units(state.belief.mean)
+        weights = state.features.encoding.in_user_units(state.posterior.mean)
         if state.calibration:
             weights = state.calibration.mixing.T @ weights
             weights[:, -1] += state.calibration.offset
@@ -136,11 +136,11 @@ class StreamingClassifier(Predictor, ClassifierMixin, BaseEstimator):
     def _learn(self, X: Any, y: Any, classes: Any, sample_weight: Any, afresh: bool) -> Self:
         with _LOCKS.setdefault(self, threading.Lock()), progress.watched(self.progress):
             old = None if afresh else vars(self).get("_state")
-            context, batch = self._batch(old, X, y, classes, sample_weight)
+            inputs, batch = self._batch(old, X, y, classes, sample_weight)
             if old is None:
-                new = self._rule.started(context, batch)
+                new = self._rule.started(inputs, batch)
             else:
-                new = old.advanced(context, batch) if len(batch.codes) else old
+                new = old.advanced(inputs, batch) if len(batch.codes) else old
             if notice := summaries.new_strays(old, new):
                 warnings.warn(notice, stacklevel=3)
             self._state = new
@@ -148,7 +148,7 @@ class StreamingClassifier(Predictor, ClassifierMixin, BaseEstimator):
 
     def _batch(
         self, old: State | None, X: Any, y: Any, classes: Any, sample_weight: Any
-    ) -> tuple[Context, Arrivals]:
+    ) -> tuple[Inputs, Arrivals]:
         """The batch as arrays, and the context with its new levels and classes."""
         options = self._latest_options(old)
         schema, rows = (old.schema if old else Schema.of(X)).extended(X)
@@ -156,7 +156,7 @@ class StreamingClassifier(Predictor, ClassifierMixin, BaseEstimator):
         weights = read_weights(X, sample_weight, len(codes))
         n_labelled = int(np.count_nonzero(codes >= 0))
         named = None if classes is None else labels.read_labels(classes, self.unlabeled)[1]
-        declared = named is not None or bool(old and old.context.declared)
+        declared = named is not None or bool(old and old.inputs.declared)
         if old is None:
             if not weights.any():
                 raise ValueError("Every sample weight is zero, so there is nothing to learn from.")
@@ -169,7 +169,7 @@ class StreamingClassifier(Predictor, ClassifierMixin, BaseEstimator):
             known = labels.joined(old.classes, found, self.unlabeled, n_labelled)
 
         # The first batch decides whether the rows are kept sparse.
-        first = old.context.memory.unlabelled if old else rows
+        first = old.inputs.memory.unlabelled if old else rows
         if sparse.issparse(first) and (old or schema.width > options.widest):
             checks.finite("X", rows := sparse.csr_array(rows))
         else:
@@ -178,15 +178,15 @@ class StreamingClassifier(Predictor, ClassifierMixin, BaseEstimator):
         batch = Arrivals(rows, labels.encode(codes, found, known), weights, row_labels(X))
         if not weights.all():  # a row without weight is no row at all
             batch = Arrivals._make(x if x is None else x[np.flatnonzero(weights)] for x in batch)
-        memory = old.context.memory if old else Memory.empty(rows, len(known))
-        return Context(schema, known, declared, options, memory), batch
+        memory = old.inputs.memory if old else Memory.empty(rows, len(known))
+        return Inputs(schema, known, declared, options, memory), batch
 
     def _latest_options(self, old: State | None) -> Options:
         """The last batch's if every parameter is as it was: checks would slow a single row."""
         given = [value for name, value in vars(self).items() if name != "_state"]
         before, options = _CHECKED.get(self, ((), None))
-        is_same = len(given) == len(before) and all(map(operator.is_, given, before))
-        if old and is_same and options is old.context.options:
+        is_same = len(given) == len(before) and all(map(operator.is_, given, before, strict=False))
+        if old and is_same and options is old.inputs.options:
             return options
         options = self._options(self._seed(old))
         if not any(isinstance(value, Mapping) for value in given):  # which may change in place
@@ -199,6 +199,6 @@ class StreamingClassifier(Predictor, ClassifierMixin, BaseEstimator):
         if given is None or isinstance(given, Integral):
             return checks.count("random_state", given or 0, least=0)
         if old:
-            return old.context.options.seed
+            return old.inputs.options.seed
         generator = given if isinstance(given, np.random.Generator) else check_random_state(given)
         return int(generator.random() * 2**32)

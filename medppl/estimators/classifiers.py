@@ -113,7 +113,7 @@ class BayesianSVC(StreamingClassifier):
     @property
     def posterior_(self) -> Weights | tuple[Weights, ...]:
         """The posterior in standardised or basis coordinates; one for each class past two."""
-        found = tuple(Weights(self.state_, k) for k in range(len(self.state_.belief.mean)))
+        found = tuple(Weights(self.state_, k) for k in range(len(self.state_.posterior.mean)))
         return found[0] if len(found) == 1 else found
 
     @property

@@ -48,16 +48,12 @@ def _held_out(name: Any, clf: Any) -> tuple[list[Any], np.ndarray, np.ndarray]:
     clf._need_likelihood("Comparisons")
     state = clf.state_
     assert isinstance(state, Conditioned)
-    (evidence, info), memory = state.review, state.context.memory
-    if (
-        not info
-        or len(memory.kept.codes) < memory.n_labels
-        or state.context.options.forgetting != 0
-    ):
+    (evidence, info), memory = state.review, state.inputs.memory
+    if not info or len(memory.kept.codes) < memory.n_labels or state.inputs.options.forgetting != 0:
         raise ValueError(
             f"{name!r} does not hold all of its labels at full weight. Fit it without forgetting "
             "and with a larger memory_mb, or compare the log scores in history_."
         )
     codes = memory.kept.codes[evidence.rows]
-    weights = memory.kept.weights[evidence.rows] * state.context.class_weights()[codes]
+    weights = memory.kept.weights[evidence.rows] * state.inputs.class_weights()[codes]
     return as_list(state.classes[codes]), weights, info.log_held_out[evidence.place]

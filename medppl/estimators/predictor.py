@@ -9,9 +9,9 @@ from sklearn.pipeline import Pipeline
 from sklearn.utils import ClassifierTags, InputTags, Tags, TargetTags
 
 from medppl import checks
-from medppl.ep.margins import Cavity
 from medppl.features.kernels import Rows
-from medppl.stream.calibration import logits
+from medppl.likelihoods.binary import ScoreMoments
+from medppl.likelihoods.calibration import logits
 from medppl.stream.state import State
 from medppl.tables import labels
 from medppl.tables.frames import check_aligned
@@ -32,7 +32,7 @@ class Predictor(ABC):
         """Scores whose largest is the most probable class's."""
 
     @abstractmethod
-    def _latent(self, rows: Rows) -> Cavity: ...
+    def _latent(self, rows: Rows) -> ScoreMoments: ...
 
     @abstractmethod
     def _probabilities(self, rows: Rows) -> np.ndarray: ...

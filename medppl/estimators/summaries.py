@@ -8,8 +8,8 @@ from scipy import sparse
 from scipy.special import ndtri
 
 from medppl.algebra.linalg import row_blocks
-from medppl.ep.margins import Cavity
 from medppl.features.kernels import RBF, Polynomial, Rows, Sum, dense, stack
+from medppl.likelihoods.binary import ScoreMoments
 from medppl.settings.sample import spread_out
 from medppl.stream.state import State
 from medppl.tables.labels import as_list
@@ -39,8 +39,8 @@ def relevances(state: State, tails: list[float]) -> pd.DataFrame:
 
     A column with a prior of its own is linear, and has its effect too.
     """
-    features, memory, width = state.features, state.context.memory, state.schema.width
-    if width > state.context.options.widest:
+    features, memory, width = state.features, state.inputs.memory, state.schema.width
+    if width > state.inputs.options.widest:
         raise ValueError(f"{width:,} columns are too many to shuffle one by one. Raise max_rank.")
     rows = stack([memory.kept.rows, memory.unlabelled])
     count = int(np.clip(1e10 / (width**2 * (features.rank + 1)), 20, SHUFFLED_ROWS))
@@ -48,7 +48,7 @@ def relevances(state: State, tails: list[float]) -> pd.DataFrame:
 
     def log_odds(X: Rows) -> np.ndarray:
         scores = state.mean_scores(X)
-        found = state.log_odds(Cavity(scores, 0 * scores)).mean
+        found = state.log_odds(ScoreMoments(scores, 0 * scores)).mean
         return found - found.mean(axis=1, keepdims=True) if found.shape[1] > 1 else found
 
     plain, other = log_odds(rows), np.random.default_rng(0).permutation(rows)
@@ -67,7 +67,7 @@ def relevances(state: State, tails: list[float]) -> pd.DataFrame:
 
 def settings(state: State) -> dict[str, Any]:
     """What `settings_` holds."""
-    features, options, schema = state.features, state.context.options, state.schema
+    features, options, schema = state.features, state.inputs.options, state.schema
     encoding, gain = features.encoding, state.amplitude
     found: dict[str, Any] = {"C": options.C, "beta": state.beta, "graph": state.graph}
     if options.kernel == "linear" and (encoding.is_sparse or not features.basis):
@@ -100,7 +100,7 @@ def settings(state: State) -> dict[str, Any]:
 
 def stray_cells(state: State) -> pd.DataFrame:
     """What `stray_cells_` holds."""
-    kept, found = state.context.memory.kept, []
+    kept, found = state.inputs.memory.kept, []
     for j, values in state.features.encoding.strays.items():
         rows = np.flatnonzero(np.isin(kept.rows[:, j], values))
         found += [(kept.names[i], state.schema.label(j), kept.rows[i, j]) for i in rows]
@@ -126,7 +126,7 @@ def new_strays(old: State | None, new: State) -> str | None:
     )
 
 
-def _described(state: State, scores: Cavity, tails: list[float]) -> np.ndarray:
+def _described(state: State, scores: ScoreMoments, tails: list[float]) -> np.ndarray:
     """Mean, sd and interval in log odds, with axes (score, row, statistic)."""
     mean, variance = state.log_odds(scores).contrasts()
     sd = np.sqrt(variance)

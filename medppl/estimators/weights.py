@@ -20,7 +20,7 @@ class Weights:
     @property
     def mean(self) -> np.ndarray:
         """The mean of θ."""
-        return self.state.belief.mean[self.k, :-1]
+        return self.state.posterior.mean[self.k, :-1]
 
     @property
     def covariance(self) -> np.ndarray:
@@ -35,7 +35,7 @@ class Weights:
     @property
     def intercept(self) -> float:
         """The mean of b."""
-        return float(self.state.belief.mean[self.k, -1])
+        return float(self.state.posterior.mean[self.k, -1])
 
     @property
     def intercept_sd(self) -> float:
@@ -45,7 +45,7 @@ class Weights:
     @property
     def support(self) -> np.ndarray:
         """The kept rows whose mean score is inside a margin of 1, by their index or position."""
-        kept = self.state.context.memory.kept
+        kept = self.state.inputs.memory.kept
         y = signs(kept.codes, len(self.state.classes))[self.k]
         return kept.names[y * self.state.mean_scores(kept.rows)[:, self.k] < 1]
 

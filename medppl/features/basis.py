@@ -38,7 +38,7 @@ class Basis:
         object.__setattr__(self, "whitener", frozen(self.whitener))
 
     @classmethod
-    def empty(cls, kernel: Kernel, like: Rows) -> "Basis":
+    def empty(cls, kernel: Kernel, like: Rows) -> Basis:
         """With no landmark yet, for rows of this kind."""
         return cls(kernel, like[:0], np.zeros((0, 0)))
 
@@ -58,7 +58,7 @@ class Basis:
         """k(x, x) − |φ(x)|², the prior variance that the basis leaves out."""
         return np.maximum(self.kernel.diagonal(X) - squared_norms(features), 0)
 
-    def grown(self, X: Rows, room: int) -> "Basis":
+    def grown(self, X: Rows, room: int) -> Basis:
         """The basis with up to `room` of the rows added, the worst represented first."""
         if room <= 0 or X.shape[0] == 0:
             return self
@@ -75,7 +75,7 @@ class Basis:
         whitener[self.rank :, self.rank :] = corner
         return Basis(self.kernel, stack([self.landmarks, X[pivots]]), whitener)
 
-    def pruned(self, means: np.ndarray, rank: int) -> tuple["Basis", np.ndarray]:
+    def pruned(self, means: np.ndarray, rank: int) -> tuple[Basis, np.ndarray]:
         """The best `rank` landmarks for the mean scores, and the map Q with θ_new = Qᵀθ.
 
         `means` has one column for each class. With P = k(Z, Z)⁻¹ and a = Wμ, dropping landmark j

@@ -39,7 +39,7 @@ class Encoding:
     is_sparse: bool = False
 
     @classmethod
-    def as_given(cls, width: int) -> "Encoding":
+    def as_given(cls, width: int) -> Encoding:
         """For wide sparse rows. Centring would fill them in, and scaling favour the rarest word."""
         same = (np.broadcast_to(each, width) for each in (VALUE, 0, 0.0, 1.0, 0.0, np.inf))
         return cls(np.arange(width), *same, is_sparse=True)  # type: ignore[arg-type, misc]
@@ -47,7 +47,7 @@ class Encoding:
     @classmethod
     def fitted(
         cls, schema: Schema, X: Rows, weights: np.ndarray, standardize: bool, widest: int
-    ) -> "Encoding":
+    ) -> Encoding:
         """The encoding that suits these rows. Over `widest` coordinates of levels stay sparse."""
         if sparse.issparse(X):
             return cls.as_given(X.shape[1])
@@ -107,7 +107,7 @@ class Encoding:
             text = "missing" if level < 0 else str(schema.column(j).levels[level]).strip()
             return schema.label(j) if level == VALUE else f"{schema.label(j)}[{text}]"
 
-        return list(map(name, self.source.tolist(), self.level.tolist()))
+        return list(map(name, self.source.tolist(), self.level.tolist(), strict=False))
 
     def unseen(self, X: Rows) -> np.ndarray | None:
         """Which cells hold a new level or a column's first gap; None if no cell can."""
@@ -139,7 +139,7 @@ class Encoding:
         ends = np.array([np.fmin.reduce(X, axis=0), np.fmax.reduce(X, axis=0)])
         return self.source[np.any(np.abs(self._cells(ends) - self.fill) > limit, axis=0)].tolist()
 
-    def awakened(self, new: "Encoding") -> "Encoding":
+    def awakened(self, new: Encoding) -> Encoding:
         """These coordinates for good, with a weight for each column that `new` first sees vary.
 
         Every earlier row had 0 in such a column, and still does, so nothing learned goes stale.
@@ -151,7 +151,7 @@ class Encoding:
         reach = new.reach[own] + np.abs(new.fill[own] - self.fill)
         return replace(self, weight=weight, reach=reach, strays=new.strays)
 
-    def renewed(self, new: "Encoding") -> "Encoding | None":
+    def renewed(self, new: Encoding) -> Encoding | None:
         """These coordinates with what `new` knows of strays; None if they no longer suit."""
         if new.is_sparse and new.is_plain:
             return self

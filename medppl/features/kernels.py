@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from scipy import sparse
@@ -11,7 +11,7 @@ from scipy import sparse
 from medppl import checks
 from medppl.algebra.linalg import squared_norms
 
-Rows: TypeAlias = Any  # np.ndarray or sparse.csr_array
+type Rows = Any  # np.ndarray or sparse.csr_array
 
 
 def dense(X: Rows) -> np.ndarray:
@@ -59,7 +59,7 @@ class Kernel(ABC):
         """k(A, B) · weights."""
         return self(A, B) @ weights
 
-    def __add__(self, other: "Kernel") -> "Kernel":
+    def __add__(self, other: Kernel) -> Kernel:
         return Sum(self, other)
 
 

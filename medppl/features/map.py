@@ -89,7 +89,7 @@ class FeatureMap:
         sd[self.encoding.source] = self.unseen_sd[self.encoding.block]
         return unseen @ sd**2
 
-    def grown(self, columns: Rows, max_rank: int) -> "FeatureMap":
+    def grown(self, columns: Rows, max_rank: int) -> FeatureMap:
         """With encoded rows added to the basis, as far as there is room."""
         if not self.basis:
             return self

@@ -91,7 +91,7 @@ class _Claim:
     marginals: Mapping[str, dist.Distribution] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, claim: Any, arguments: Mapping[str, Any]) -> "_Claim":
+    def of(cls, claim: Any, arguments: Mapping[str, Any]) -> _Claim:
         if callable(claim) and not isinstance(claim, dist.Distribution):
             return cls(UserModel(claim, arguments if inspect.signature(claim).parameters else {}))
         given = claim.values() if isinstance(claim, Mapping) else []

@@ -29,7 +29,7 @@ class Gaps:
     errors: np.ndarray
     batches: int
 
-    def __add__(self, other: "Gaps") -> "Gaps":
+    def __add__(self, other: Gaps) -> Gaps:
         gaps, errors = np.append(self.gaps, other.gaps), np.append(self.errors, other.errors)
         return Gaps([*self.labels, *other.labels], gaps, errors, self.batches)
 

@@ -12,14 +12,14 @@ import numpyro.distributions as dist
 from scipy import sparse
 
 from medppl.algebra.gaussian import Gaussian
-from medppl.ep.beliefs import Belief, Diagonal
-from medppl.ep.margins import Cavity
+from medppl.ep.posteriors import Diagonal, Posterior
 from medppl.features.kernels import Rows, stack
 from medppl.inference import comparisons
 from medppl.inference.containers import Sites
 from medppl.inference.nuts import Draws, Run, Sampler, log_joint
 from medppl.inference.report import Findings, Marginals
 from medppl.inference.span import Scaled, Span, for_jax, lower_root, padded_rows
+from medppl.likelihoods.binary import ScoreMoments
 from medppl.models import logistic_model, roughness_matrix, softmax_model, svm_model
 from medppl.stream.conditioned import Problem
 
@@ -37,7 +37,7 @@ class Conditional:
     """
 
     problem: Problem
-    belief: Belief
+    posterior: Posterior
     scores: slice
 
     sites: ClassVar = ("theta", "b")
@@ -47,16 +47,16 @@ class Conditional:
     default_tolerance: ClassVar = 0.15
 
     @classmethod
-    def each(cls, problem: Problem, belief: Belief) -> list["Conditional"]:
+    def each(cls, problem: Problem, posterior: Posterior) -> list[Conditional]:
         """The independent parts of a classifier's posterior."""
         if problem.margin == "logistic":
-            return [cls(problem, belief, slice(0, len(belief.mean)))]
-        return [cls(problem, belief, slice(k, k + 1)) for k in range(len(belief.mean))]
+            return [cls(problem, posterior, slice(0, len(posterior.mean)))]
+        return [cls(problem, posterior, slice(k, k + 1)) for k in range(len(posterior.mean))]
 
     @property
     def shape(self) -> tuple[int, int]:
         """The numbers of scores and of features, apart from the intercept."""
-        return self.scores.stop - self.scores.start, self.belief.mean.shape[1] - 1
+        return self.scores.stop - self.scores.start, self.posterior.mean.shape[1] - 1
 
     def model(self) -> tuple[Callable[..., Any], dict[str, Any]]:
         """The model and its arguments. Nothing that EP found is among them."""
@@ -77,14 +77,14 @@ class Conditional:
 
     def exact_draws(self, shape: tuple[int, ...], rng: np.random.Generator) -> Draws:
         """Independent draws from EP's Gaussian."""
-        weights = self.belief.draws(rng, math.prod(shape))[:, self.scores]
+        weights = self.posterior.draws(rng, math.prod(shape))[:, self.scores]
         return Draws(_sites(weights.reshape(*shape, *weights.shape[1:])))
 
-    def prior(self) -> "Conditional":
+    def prior(self) -> Conditional:
         """With the unsmoothed prior as the belief, so that its exact draws are the prior's."""
-        problem, copies = self.problem, (len(self.belief.mean), 1)
+        problem, copies = self.problem, (len(self.posterior.mean), 1)
         plain = Diagonal(np.tile(problem.prior_mean, copies), np.tile(problem.prior_sd**2, copies))
-        return replace(self, belief=problem.inherited or plain)
+        return replace(self, posterior=problem.inherited or plain)
 
     def nuts_draws(self, run: Run, rng: np.random.Generator) -> Draws:
         """NUTS on the model, with EP's Gaussian as a preconditioner and no more."""
@@ -193,7 +193,7 @@ class Conditional:
         """The model's data, with the features mapped by `rows`."""
         problem, y, M = self.problem, self.problem.codes.copy(), None
         if self._function is svm_model:
-            y = np.where(y == (self.scores.start if len(self.belief.mean) > 1 else 1), 1.0, -1.0)
+            y = np.where(y == (self.scores.start if len(self.posterior.mean) > 1 else 1), 1.0, -1.0)
         if problem.graph_features is not None:
             M = roughness_matrix(rows(problem.graph_features), problem.laplacian)
         tilt = problem.tilt[:, self.scores].reshape(len(y), *self._class_axis)
@@ -220,13 +220,17 @@ class Conditional:
         if sparse.issparse(problem.features):
             return Scaled(problem.prior_mean, problem.prior_sd)
         seen = [x for x in (problem.features, problem.graph_features) if x is not None]
-        roots = [self.belief.marginal(k).root for k in range(self.scores.start, self.scores.stop)]
+        roots = [
+            self.posterior.marginal(k).root for k in range(self.scores.start, self.scores.stop)
+        ]
         return Span.of(self._prior, np.vstack(seen), roots)
 
-    def _claimed(self, rows: Rows) -> Cavity:
+    def _claimed(self, rows: Rows) -> ScoreMoments:
         """EP's distribution of these rows' scores."""
-        mean, spread = self.belief.scores(rows)
-        return Cavity(mean[:, self.scores], spread if self._class_axis else spread[:, self.scores])
+        mean, spread = self.posterior.scores(rows)
+        return ScoreMoments(
+            mean[:, self.scores], spread if self._class_axis else spread[:, self.scores]
+        )
 
 
 @dataclass(frozen=True)

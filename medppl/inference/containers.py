@@ -4,13 +4,13 @@ import warnings
 from collections.abc import Mapping
 from importlib.metadata import version
 from types import ModuleType
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import xarray as xr
 
-InferenceData: TypeAlias = Any  # arviz.InferenceData before ArviZ 1, and xarray.DataTree since
-Sites: TypeAlias = dict[str, np.ndarray]
+type InferenceData = Any  # arviz.InferenceData before ArviZ 1, and xarray.DataTree since
+type Sites = dict[str, np.ndarray]
 MOST_PLOTTED = 40  # ArviZ's default for plot.max_subplots
 
 

@@ -40,7 +40,7 @@ class MEDUpdate:
     default_tolerance: ClassVar = TOLERANCE
 
     @classmethod
-    def of(cls, posterior: MEDPosterior) -> "MEDUpdate":
+    def of(cls, posterior: MEDPosterior) -> MEDUpdate:
         if posterior.previous is None or posterior.batch is None:
             raise ValueError(
                 "This is a prior, with no update to sample or check. Call medppl.update first; "
@@ -77,7 +77,7 @@ class MEDUpdate:
             {"theta": theta, "b": b, "lambda": rng.exponential(posterior.lambda_mean, shape)}
         )
 
-    def prior(self) -> "MEDUpdate":
+    def prior(self) -> MEDUpdate:
         """The same batch with every multiplier at 0, so that its exact draws are the prior's."""
         return MEDUpdate.of(self.posterior.before_update())
 

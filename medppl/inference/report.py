@@ -30,7 +30,7 @@ class Check(NamedTuple):
     where: str = ""
 
     @classmethod
-    def exact(cls, check: str, value: float, limit: float, unit: str = "") -> "Check":
+    def exact(cls, check: str, value: float, limit: float, unit: str = "") -> Check:
         return cls(check, "exact", value, limit, unit, bool(value <= limit))
 
 

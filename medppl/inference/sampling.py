@@ -13,7 +13,7 @@ from medppl.inference import predictive
 from medppl.inference.conditional import Conditional
 from medppl.inference.containers import InferenceData, Sites
 from medppl.inference.nuts import Draws, Run
-from medppl.inference.subject import Part, Subject, pooled_statistics
+from medppl.inference.target import Part, Target, pooled_statistics
 from medppl.models import semi_supervised_model
 from medppl.tables.frames import row_labels
 
@@ -61,26 +61,26 @@ def sample(
     posterior, X = last_step(posterior, X)
     if hasattr(posterior, "_draws"):  # an adapted classifier has a model of its own
         return posterior._draws(run, rng, var_names, X)
-    subject = Subject.of(posterior)
-    names = _kept_names(subject, var_names, with_scores=X is not None)
-    rows = None if X is None else subject.features(X)
-    labels = _with_likelihood(subject) if log_likelihood or posterior_predictive else None
-    n_others = subject.parts[0].n_margins if "gamma" in names else 0
-    subject.check_size(run, n_others + (3 * len(rows[1]) if rows else 0))
+    target = Target.of(posterior)
+    names = _kept_names(target, var_names, with_scores=X is not None)
+    rows = None if X is None else target.features(X)
+    labels = _with_likelihood(target) if log_likelihood or posterior_predictive else None
+    n_others = target.parts[0].n_margins if "gamma" in names else 0
+    target.check_size(run, n_others + (3 * len(rows[1]) if rows else 0))
     if labels:
         size = (log_likelihood + posterior_predictive, chains, draws, len(labels.problem.codes))
         checks.fits("The draws for each labelled row", size, "Lower draws, or use medppl.compare.")
 
     def group(parts: Sequence[Part], found: list[Draws]) -> Sites:
         pairs = list(zip(parts, found, strict=True))
-        sites = subject.joined([part.reported(each, names, rng) for part, each in pairs])
+        sites = target.joined([part.reported(each, names, rng) for part, each in pairs])
         sites = {name: sites[name] for name in names if name in sites}
         if rows:
             weights = np.concatenate([part.weights(each.sites) for part, each in pairs], axis=2)
-            sites |= _scores(subject, weights, *rows, rng)
+            sites |= _scores(target, weights, *rows, rng)
         return sites
 
-    shape, parts = (chains, draws), subject.parts
+    shape, parts = (chains, draws), target.parts
     found = [
         p.nuts_draws(run, rng) if method == "nuts" else p.exact_draws(shape, rng) for p in parts
     ]
@@ -104,7 +104,7 @@ def sample(
             groups["posterior_predictive"] = {"y": predictive.labels(problem, weights, rng)}
     # An index that repeats, as over the batches of a stream, names no row: positions serve instead.
     unique = {dim: x for dim, x in coords.items() if x is not None and pd.Index(x).is_unique}
-    return subject.to_arviz(groups, "gamma" if var_names is None else "", **unique)
+    return target.to_arviz(groups, "gamma" if var_names is None else "", **unique)
 
 
 def get_model(
@@ -116,15 +116,15 @@ def get_model(
     clusters, or else draws their scores towards those in `reference`.
     """
     posterior, X_new = last_step(posterior, X_new)
-    subject = Subject.of(posterior)
-    if len(subject.parts) > 1:
+    target = Target.of(posterior)
+    if len(target.parts) > 1:
         raise ValueError("There is a model for each class. Pass one of them: clf.posterior_[k].")
-    model, arguments = subject.parts[0].model()
+    model, arguments = target.parts[0].model()
     if X_new is None:
         return model, arguments
-    if subject.n_scores > 1:
+    if target.n_scores > 1:
         raise ValueError("X_new needs a model of two classes. For more, use medppl.adapt.")
-    rows = subject.features(X_new)[0]
+    rows = target.features(X_new)[0]
     checks.fits("The features of X_new", rows.shape, "Pass fewer rows.")
     if reference is not None:
         reference = checks.array("reference", reference, (None,))
@@ -137,8 +137,8 @@ def get_model(
     return semi_supervised_model, arguments | matching
 
 
-def _kept_names(subject: Subject, var_names: Any, with_scores: bool) -> list[str]:
-    sites = list(subject.parts[0].sites)
+def _kept_names(target: Target, var_names: Any, with_scores: bool) -> list[str]:
+    sites = list(target.parts[0].sites)
     if var_names is None:
         return sites
     names = [var_names] if isinstance(var_names, str) else list(var_names)
@@ -147,8 +147,8 @@ def _kept_names(subject: Subject, var_names: Any, with_scores: bool) -> list[str
     return names
 
 
-def _with_likelihood(subject: Subject) -> Conditional:
-    part = subject.parts[0]
+def _with_likelihood(target: Target) -> Conditional:
+    part = target.parts[0]
     if not isinstance(part, Conditional) or part.problem.margin != "logistic":
         raise ValueError(
             "log_likelihood and posterior_predictive need a likelihood, which neither MED nor the "
@@ -158,7 +158,7 @@ def _with_likelihood(subject: Subject) -> Conditional:
 
 
 def _scores(
-    subject: Subject,
+    target: Target,
     weights: np.ndarray,
     features: Rows,
     missed: np.ndarray,
@@ -168,7 +168,7 @@ def _scores(
     scores = predictive.scores(features, weights)
     if missed.any():
         scores += np.sqrt(missed)[:, None] * rng.normal(size=scores.shape)
-    found = {"score": scores if subject.n_scores > 1 else scores[..., 0]}
-    if subject.classifier:
-        found["probability"] = subject.classifier.state_.chances(scores)
+    found = {"score": scores if target.n_scores > 1 else scores[..., 0]}
+    if target.classifier:
+        found["probability"] = target.classifier.state_.chances(scores)
     return found

@@ -27,7 +27,7 @@ class Span:
     rank: int
 
     @classmethod
-    def of(cls, prior: Gaussian, rows: np.ndarray, guesses: Sequence[np.ndarray]) -> "Span":
+    def of(cls, prior: Gaussian, rows: np.ndarray, guesses: Sequence[np.ndarray]) -> Span:
         """Along the principal axes of the covariances with roots `guesses`, narrowest first."""
         p = len(prior.mean)
         axes = np.linalg.qr((rows @ prior.root).T).Q if 0 < len(rows) < p else np.eye(p)

@@ -16,7 +16,7 @@ from medppl.inference.med_checks import link_check
 from medppl.inference.med_update import MOST_MARGINS, MEDUpdate
 from medppl.inference.nuts import Draws, Run
 from medppl.inference.report import Check, Report, table_of
-from medppl.inference.subject import Subject, pooled_statistics
+from medppl.inference.target import Target, pooled_statistics
 from medppl.med.posterior import MEDPosterior, precision_root
 from medppl.tables.labels import as_list
 
@@ -52,25 +52,25 @@ def validate(
     draws, warmup, chains : per chain, as for `sample`; 4,000 draws for MED and 1,000 for EP.
     """
     stream = _checked_stream(posterior) if isinstance(posterior, list | tuple) else None
-    subject = Subject.of(stream[-1] if stream else posterior)
-    first, rng = subject.parts[0], np.random.default_rng(seed)
+    target = Target.of(stream[-1] if stream else posterior)
+    first, rng = target.parts[0], np.random.default_rng(seed)
     draws = first.default_draws if draws is None else draws
     run = Run(checks.count("draws", draws, least=4), warmup, chains, progress)
     tolerance = first.default_tolerance if tolerance is None else tolerance
     checks.number("tolerance", tolerance, least=0)
-    subject.check_size(run, min(first.n_margins, MOST_MARGINS))
+    target.check_size(run, min(first.n_margins, MOST_MARGINS))
     if any(value is not None for value in (mean, precision, alpha, intercept)):
-        if stream or len(subject.parts) > 1 or not isinstance(first, MEDUpdate):
+        if stream or len(target.parts) > 1 or not isinstance(first, MEDUpdate):
             raise ValueError("Claims need one MED posterior, such as clf.posterior_[k].")
         claim = _claimed(first.posterior, mean, precision, alpha, intercept)
-        subject = replace(subject, parts=[replace(first, posterior=claim)])
-    names = [f"theta[{name}]" for name in subject.coordinate_names]
+        target = replace(target, parts=[replace(first, posterior=claim)])
+    names = [f"theta[{name}]" for name in target.coordinate_names]
     if stream:
-        return _stream_report(stream, subject, names, run, tolerance, rng)
+        return _stream_report(stream, target, names, run, tolerance, rng)
 
-    parts: dict[Hashable, Any] = {None: subject.parts[0]}
-    if by_class := subject.classifier is not None and len(subject.parts) > 1:
-        parts = dict(zip(as_list(subject.classifier.classes_), subject.parts, strict=True))
+    parts: dict[Hashable, Any] = {None: target.parts[0]}
+    if by_class := target.classifier is not None and len(target.parts) > 1:
+        parts = dict(zip(as_list(target.classifier.classes_), target.parts, strict=True))
     found = {
         k: p.findings(names, run, tolerance, LEVEL / len(parts), rng) for k, p in parts.items()
     }
@@ -78,7 +78,7 @@ def validate(
         table_of({k: each.rows for k, each in found.items()}, "class" if by_class else ""),
         first.covered,
         tuple(f"Class {k}: {h}" if by_class else h for k, f in found.items() for h in f.hints),
-        _in_arviz(subject, [each.draws for each in found.values()], rng),
+        _in_arviz(target, [each.draws for each in found.values()], rng),
         {k: each.marginals for k, each in found.items()},
     )
 
@@ -97,7 +97,7 @@ def _checked_stream(stream: Sequence[Any]) -> Sequence[MEDPosterior]:
 
 def _stream_report(
     stream: Sequence[MEDPosterior],
-    subject: Subject,
+    target: Target,
     names: list[str],
     run: Run,
     tolerance: float,
@@ -119,19 +119,19 @@ def _stream_report(
         f"{len(updates)} updates, exactly and against NUTS, and {len(stream) - 1} links. The first "
         f"one's prior is taken as given. The draws and plots are of update {shown}."
     )
-    idata = _in_arviz(replace(subject, parts=[updates[shown]]), [kept.draws], rng)
+    idata = _in_arviz(replace(target, parts=[updates[shown]]), [kept.draws], rng)
     return Report(table_of(rows, "update"), covered, tuple(hints), idata, {None: kept.marginals})
 
 
-def _in_arviz(subject: Subject, found: list[Draws], rng: np.random.Generator) -> InferenceData:
+def _in_arviz(target: Target, found: list[Draws], rng: np.random.Generator) -> InferenceData:
     """NUTS's own draws. Classes that had different rows' margins sampled share no axis for γ."""
-    each = [part.reported(d, (), rng) for part, d in zip(subject.parts, found, strict=True)]
+    each = [part.reported(d, (), rng) for part, d in zip(target.parts, found, strict=True)]
     rows = found[0].margin_rows
     if len(rows) and all(np.array_equal(draws.margin_rows, rows) for draws in found):
         each = [sites | {"gamma": d.sites["gamma"]} for sites, d in zip(each, found, strict=True)]
     stats = pooled_statistics([draws.stats for draws in found])
-    groups = {"posterior": subject.joined(each), "sample_stats": stats}
-    return subject.to_arviz(groups, labelled=rows)
+    groups = {"posterior": target.joined(each), "sample_stats": stats}
+    return target.to_arviz(groups, labelled=rows)
 
 
 def _claimed(

@@ -28,7 +28,7 @@ class MarginPrior(ABC):
         return self.C
 
     @abstractmethod
-    def posterior(self, alpha: np.ndarray) -> "rv_frozen":
+    def posterior(self, alpha: np.ndarray) -> rv_frozen:
         """The tilted prior, as a SciPy distribution."""
 
     @abstractmethod
@@ -48,12 +48,12 @@ class MarginPrior(ABC):
         """The α at which mean(0) − mean(α) + softness · α = shortfall, for a shortfall ≥ 0."""
 
 
-class Exponential(MarginPrior):
+class ExponentialMargin(MarginPrior):
     """1 − γ ~ Exp(C), and after the tilt Exp(C − α)."""
 
     name = "exponential"
 
-    def posterior(self, alpha: np.ndarray) -> "rv_frozen":
+    def posterior(self, alpha: np.ndarray) -> rv_frozen:
         from scipy.stats import weibull_max  # slow to import, and no update needs it
 
         return weibull_max(1, loc=1, scale=1 / (self.C - alpha))  # the mirrored exponential
@@ -73,12 +73,12 @@ class Exponential(MarginPrior):
         return (2 * self.C) * shortfall / (z + reach + np.sqrt((z - reach) ** 2 + 4 * softness))
 
 
-class Laplace(MarginPrior):
+class LaplaceMargin(MarginPrior):
     """γ ~ Laplace(1, 1/C). After the tilt its rate is C − α below 1, and C + α above."""
 
     name = "laplace"
 
-    def posterior(self, alpha: np.ndarray) -> "rv_frozen":
+    def posterior(self, alpha: np.ndarray) -> rv_frozen:
         from scipy.stats import laplace_asymmetric
 
         below, above = self.C - alpha, self.C + alpha
@@ -97,14 +97,14 @@ class Laplace(MarginPrior):
         # The fall in the mean is the exponential's plus α/(C(C + α)). Holding that term's slope
         # gives a close start, from which three Newton steps reach the cubic's root to rounding.
         C = self.C
-        alpha = Exponential(C).multiplier(shortfall, softness + 1 / (2 * C**2))
+        alpha = ExponentialMargin(C).multiplier(shortfall, softness + 1 / (2 * C**2))
         for _ in range(3):
             fall = 2 * alpha / ((C - alpha) * (C + alpha)) + softness * alpha
             alpha -= (fall - shortfall) / (self.variance(alpha) + softness)
         return alpha
 
 
-class Gaussian(MarginPrior):
+class GaussianMargin(MarginPrior):
     """γ ~ N(1, 1/C²). The tilt lowers its mean by α/C², which gives the squared hinge."""
 
     name = "gaussian"
@@ -113,7 +113,7 @@ class Gaussian(MarginPrior):
     def limit(self) -> float:
         return np.inf
 
-    def posterior(self, alpha: np.ndarray) -> "rv_frozen":
+    def posterior(self, alpha: np.ndarray) -> rv_frozen:
         from scipy.stats import norm
 
         return norm(1 - alpha / self.C**2, 1 / self.C)
@@ -132,7 +132,7 @@ class Gaussian(MarginPrior):
 
 
 MARGINS: dict[str, type[MarginPrior]] = {
-    kind.name: kind for kind in (Exponential, Laplace, Gaussian)
+    kind.name: kind for kind in (ExponentialMargin, LaplaceMargin, GaussianMargin)
 }
 
 

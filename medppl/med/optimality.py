@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 NEGLIGIBLE = 1e-3  # multipliers that move no score by this share of the margin count as zero
 
 
-def residuals(posterior: "MEDPosterior", X: np.ndarray, M: np.ndarray | None) -> dict[str, float]:
+def residuals(posterior: MEDPosterior, X: np.ndarray, M: np.ndarray | None) -> dict[str, float]:
     """How far each condition is from holding, for the labelled rows X and the roughness M.
 
     With slack s_i = y_i E[f(x_i)] − E[γ_i], the conditions are s ≥ 0, α_i s_i = 0, α ≥ 0,

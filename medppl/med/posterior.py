@@ -36,7 +36,7 @@ class MEDPosterior:
     gaussian: Gaussian
     intercept: float
     intercept_sd: float
-    previous: "MEDPosterior | None" = None
+    previous: MEDPosterior | None = None
     batch: Batch | None = None
     y: np.ndarray = field(default_factory=lambda: np.zeros(0))
     alpha: np.ndarray = field(default_factory=lambda: np.zeros(0))
@@ -67,7 +67,7 @@ class MEDPosterior:
         return MARGINS[self.margin](self.C)
 
     @property
-    def gamma(self) -> "rv_frozen":
+    def gamma(self) -> rv_frozen:
         """The margins' posteriors, one for each labelled row, as a SciPy distribution."""
         return self.margin_prior.posterior(self.alpha)
 
@@ -153,7 +153,7 @@ class MEDPosterior:
         M = self.batch.roughness if self.beta_solved else None
         return optimality.residuals(self, self.batch.X_labelled, M)
 
-    def before_update(self) -> "MEDPosterior":
+    def before_update(self) -> MEDPosterior:
         """The last update's prior, with its γ and λ: the same batch with every multiplier at 0."""
         assert self.previous is not None
         gaussian, intercept = self.previous.gaussian, self.previous.intercept

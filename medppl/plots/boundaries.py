@@ -8,9 +8,9 @@ from matplotlib.axes import Axes
 from scipy.special import ndtri
 
 from medppl import checks
-from medppl.ep.margins import Cavity
 from medppl.estimators.base import StreamingClassifier
 from medppl.estimators.predictor import Predictor, last_step
+from medppl.likelihoods.binary import ScoreMoments
 from medppl.plots.slices import NUMBERS, Slices
 from medppl.plots.style import GREY, MARKERS, axes, colour, finish, literal, score_column
 from medppl.tables import labels
@@ -127,8 +127,8 @@ def _lead(model: Any, X: Any, k: int, count: int, rng: np.random.Generator) -> L
     scores = model._latent(rows)
     if isinstance(model, StreamingClassifier):
         features, scores = state.features(rows), state.log_odds(scores)
-        each = (features @ weights.T for weights in state.belief.draws(rng, count))
-        drawn = [_ahead(state.log_odds(Cavity(f, 0 * f)).mean, k) for f in each]
+        each = (features @ weights.T for weights in state.posterior.draws(rng, count))
+        drawn = [_ahead(state.log_odds(ScoreMoments(f, 0 * f)).mean, k) for f in each]
     variance = scores.variance[:, k]
     if scores.mean.shape[1] > 1:
         at = np.arange(len(variance))

@@ -29,7 +29,7 @@ class Slices:
     is_named: bool
 
     @classmethod
-    def of(cls, X: Any, rng: np.random.Generator) -> "Slices":
+    def of(cls, X: Any, rng: np.random.Generator) -> Slices:
         names, table = opened(X)
         n_rows = len(table[0]) if isinstance(table, list) else table.shape[0]
         if n_rows == 0:

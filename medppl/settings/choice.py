@@ -7,12 +7,12 @@ import numpy as np
 
 from medppl import checks
 from medppl.algebra.linalg import row_blocks
-from medppl.ep.info import Start
-from medppl.ep.margins import Cavity
+from medppl.ep.fit import Start
 from medppl.features.basis import Basis
 from medppl.features.encoding import Encoding
 from medppl.features.kernels import RBF, Kernel, Rows, Sum, stack
 from medppl.features.map import FeatureMap, affordable_rank
+from medppl.likelihoods.binary import ScoreMoments
 from medppl.settings.evidence import Evidence
 from medppl.settings.given import Given, given_priors
 from medppl.settings.kernel import choose_kernel
@@ -147,7 +147,7 @@ def _extrapolated(
             mean[block] = kernel.times(sample.columns[block], evidence.sample.columns, alpha)
         mean += intercept_sd**2 * alpha.sum(axis=0)
     return Start.at(
-        Cavity(mean, np.full(mean.shape, np.median(cavity.variance) / 2)), sample.labels
+        ScoreMoments(mean, np.full(mean.shape, np.median(cavity.variance) / 2)), sample.labels
     )
 
 

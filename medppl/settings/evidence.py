@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from medppl.algebra.spaces import AmongRows
-from medppl.ep.info import Info, Start
-from medppl.ep.margins import Cavity
+from medppl.ep.fit import EPFit, Start
 from medppl.ep.solvers import ByScore
 from medppl.ep.sweeps import propagate
+from medppl.likelihoods.binary import ScoreMoments
 from medppl.settings.ascent import ROUGH, Slope, ascend
 from medppl.settings.sample import Sample
 
@@ -19,7 +19,7 @@ class Evidence:
 
     sample: Sample
     prior_mean: np.ndarray
-    last: Info | None = None
+    last: EPFit | None = None
 
     def sensitivity(self, gram: np.ndarray) -> tuple[np.ndarray, float]:
         """Q, with d(log evidence) = ½ tr(Q dK) at K = `gram`; and the effective count of weights.
@@ -52,8 +52,12 @@ class Evidence:
         assert self.last
         return best, self.last.log_evidence - (np.log(best / median) / sd if sd else 0) ** 2 / 2
 
-    def _run(self, gram: np.ndarray) -> Info:
+    def _run(self, gram: np.ndarray) -> EPFit:
         labels, mean = self.sample.labels, np.tile(self.prior_mean[:, None], self.sample.n_scores)
-        start = self.last.resumed if self.last else Start.at(Cavity(mean, 0 * mean + 1), labels)
-        self.last = propagate(ByScore(labels.margin, [AmongRows(gram)]), mean, labels, start, ROUGH)
+        start = (
+            self.last.resumed if self.last else Start.at(ScoreMoments(mean, 0 * mean + 1), labels)
+        )
+        self.last = propagate(
+            ByScore(labels.likelihood, [AmongRows(gram)]), mean, labels, start, ROUGH
+        )
         return self.last

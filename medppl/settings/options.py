@@ -34,7 +34,7 @@ class Options:
     memory_mb: float = 0.0
 
     @classmethod
-    def checked(cls, given: Mapping[str, Any], **more: Any) -> "Options":
+    def checked(cls, given: Mapping[str, Any], **more: Any) -> Options:
         """From the parameters that both classifiers have, and `more` that are checked already."""
         kernel, sigma = given["kernel"], given["intercept_sd"]
         if not callable(kernel):

@@ -7,8 +7,8 @@ import numpy as np
 from scipy import sparse
 
 from medppl.algebra.gaussian import Gaussian, add_precision
-from medppl.ep.beliefs import Belief, prior_belief, widened_root
-from medppl.ep.info import Labels
+from medppl.ep.fit import Labels
+from medppl.ep.posteriors import Posterior, independent_prior, widened_root
 from medppl.features.kernels import Rows
 from medppl.features.map import FeatureMap
 from medppl.settings.options import Options
@@ -34,7 +34,7 @@ class Graph(NamedTuple):
     @classmethod
     def over(
         cls, columns: Rows, smoothing: Smoothing, n_rows: int, options: Options, rank: int
-    ) -> "Graph":
+    ) -> Graph:
         """The graph of these rows, whose roughness stands for that of `n_rows` if they are more."""
         laplacian = laplacian_of(smoothing.graph, columns, options.n_neighbors)
         return cls(
@@ -59,19 +59,19 @@ class Prior:
     graph: Graph | None = None
     joint: Gaussian | None = None
 
-    def belief(self, features: FeatureMap, labels: Labels, form: type | None = None) -> Belief:
+    def gaussian(self, features: FeatureMap, labels: Labels, form: type | None = None) -> Posterior:
         if self.joint:
-            return prior_belief(self.joint.mean, self.joint.root, labels, form)
+            return independent_prior(self.joint.mean, self.joint.root, labels, form)
         root = self.sd if features.is_sparse else np.diag(self.sd)
-        return prior_belief(self.mean, root, labels, form)
+        return independent_prior(self.mean, root, labels, form)
 
-    def scaled(self, factor: float, intercept_sd: float) -> "Prior":
+    def scaled(self, factor: float, intercept_sd: float) -> Prior:
         """The prior of `factor` times the score, before smoothing."""
         graph = self.graph and self.graph._replace(beta=self.graph.beta / factor**2)
         sd = np.append(factor * self.sd[:-1], intercept_sd)
         return Prior(factor * self.mean, sd, factor * self.amplitude, graph)
 
-    def smoothed(self, features: FeatureMap) -> "Prior":
+    def smoothed(self, features: FeatureMap) -> Prior:
         """With `joint` worked out: precision = prior + 2β · roughness."""
         if not self.graph:
             return self
@@ -96,7 +96,7 @@ class Prior:
         bend = 2 * self.graph.beta * self.graph.laplacian.diagonal().mean() if self.graph else 0
         return self.amplitude**2 * variance / (1 + bend * self.amplitude**2 * variance)
 
-    def widened(self, sds: np.ndarray) -> "Prior":
+    def widened(self, sds: np.ndarray) -> Prior:
         """With independent N(0, sd²) weights added before the intercept."""
         places = [-1] * len(sds)
         joint = self.joint and Gaussian(

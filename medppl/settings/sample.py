@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from medppl.ep.info import Labels
-from medppl.ep.margins import Logistic
-from medppl.ep.softmax import Softmax
+from medppl.ep.fit import Labels
 from medppl.features.kernels import Rows
+from medppl.likelihoods.binary import Logistic
+from medppl.likelihoods.softmax import Softmax
 
 JUDGED_CLASSES = 12
 
@@ -25,7 +25,7 @@ class Sample:
     @classmethod
     def merged(
         cls, columns: Rows, codes: np.ndarray, weights: np.ndarray, n_classes: int
-    ) -> tuple["Sample", np.ndarray]:
+    ) -> tuple[Sample, np.ndarray]:
         """The sample, and each given row's place in it.
 
         Its order depends on neither the rows' order nor the columns' units, so no result does.
@@ -53,7 +53,7 @@ class Sample:
         margin = Logistic() if self.n_classes == 2 else Softmax()
         return Labels(margin, self.codes, self.weights, self.n_scores)
 
-    def judged(self, most: int) -> "Sample":
+    def judged(self, most: int) -> Sample:
         """At most about `most` rows, of which a rare class keeps all of its own.
 
         Equal rows count once between them: a kernel would take each copy as proof of the others.

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from medppl.ep.beliefs import prior_belief
-from medppl.ep.info import Start
+from medppl.ep.fit import Start
+from medppl.ep.posteriors import independent_prior
 from medppl.ep.sweeps import TOLERANCE
 from medppl.features.kernels import Rows
 from medppl.settings.ascent import ROUGH, Slope, ascend
@@ -73,9 +73,11 @@ def choose_scales(
         nonlocal resumed
         sds = given.sd.copy()
         sds[free] = np.exp(h)[block[free]]
-        prior = prior_belief(given.mean, sds if is_sparse else np.diag(sds), labels)
-        belief, info = prior.condition(features, labels, resumed, tolerance if resumed else ROUGH)
-        resumed, left, size = info.resumed, belief.variance / sds**2, (belief.mean / sds) ** 2
+        prior = independent_prior(given.mean, sds if is_sparse else np.diag(sds), labels)
+        posterior, info = prior.condition(
+            features, labels, resumed, tolerance if resumed else ROUGH
+        )
+        resumed, left, size = info.resumed, posterior.variance / sds**2, (posterior.mean / sds) ** 2
         learned = (1 - left) * info.freedom / (np.sum(1 - left) + 1e-100)
         length, count = by_block(size), by_block(learned)
         # Far from the top the slope is more nearly linear in log(length / count) than in itself.

@@ -33,7 +33,7 @@ def save(path: str | PathLike[str], clf: Any, extra: dict[str, np.ndarray] | Non
         )
     state, parameters = clf.state_, clf.get_params(deep=False)
     if not isinstance(parameters["random_state"], Integral | None):
-        parameters["random_state"] = state.context.options.seed  # all that the generator gave
+        parameters["random_state"] = state.inputs.options.seed  # all that the generator gave
     manifest = {
         "version": VERSION,
         "classifier": clf._saved_as,
@@ -57,7 +57,7 @@ def read(path: str | PathLike[str]) -> Saved:
                     format2.from_data(data["model"]),
                     format2.from_data(data.get("adaptation")),
                 )
-        except (MemoryError, ImportError):
+        except MemoryError, ImportError:
             raise
         except Exception as error:  # a damaged archive can fail in a dozen ways
             raise ValueError(f"{path} is damaged, or is not a medppl model: {error}") from error

@@ -6,24 +6,24 @@ The names on the left are the format. Renaming a class or a field changes only t
 from typing import Any
 
 from medppl.algebra.gaussian import Gaussian
-from medppl.ep.beliefs import ByClass, Diagonal, Joint
+from medppl.ep.posteriors import ByClass, Diagonal, FullCovariance
 from medppl.features.basis import Basis
 from medppl.features.encoding import Encoding
 from medppl.features.kernels import RBF, Linear, Polynomial, Sum
 from medppl.features.map import FeatureMap
+from medppl.likelihoods.calibration import Calibration
 from medppl.med.batch import Batch
 from medppl.med.posterior import MEDPosterior
 from medppl.settings.options import Options
 from medppl.settings.prior import Graph, Prior
 from medppl.storage import values
-from medppl.stream.calibration import Calibration
 from medppl.stream.conditioned import Conditioned
-from medppl.stream.context import Context
 from medppl.stream.forgetting import Learner
 from medppl.stream.history import Record
-from medppl.stream.memory import Kept, Memory
+from medppl.stream.inputs import Inputs
+from medppl.stream.memory import LabelledRows, Memory
 from medppl.stream.sequential import Sequential
-from medppl.stream.staleness import Anchor
+from medppl.stream.staleness import LastFit
 from medppl.tables.schema import Column, Schema
 
 
@@ -32,22 +32,25 @@ def _keys(alike: str = "", **renamed: str) -> dict[str, str]:
     return {key: key for key in alike.split()} | renamed
 
 
-_MODEL = _keys("features calibration amplitude history", given="context")
+_MODEL = _keys("features calibration amplitude history", given="inputs")
 _SETTINGS = """kernel margin C beta gamma degree prior_sd intercept_sd n_neighbors max_rank
     standardize warmup_rows seed forgetting priors class_weight memory_mb"""
 
 PARTS: dict[str, tuple[type, dict[str, str]]] = {
-    "bayesian model": (Conditioned, _MODEL | _keys("prior learners inherited", last_fit="anchor")),
+    "bayesian model": (
+        Conditioned,
+        _MODEL | _keys("prior learners inherited", last_fit="last_fit"),
+    ),
     "med model": (
         Sequential,
         _MODEL | _keys("posteriors reviewed", graph="graph_name", settled="is_settled"),
     ),
-    "given": (Context, _keys("classes declared memory", table="schema", settings="options")),
+    "given": (Inputs, _keys("classes declared memory", table="schema", settings="options")),
     "settings": (Options, _keys(_SETTINGS)),
     "table": (Schema, _keys("width names typed empty")),
     "column": (Column, _keys("name kind levels declared")),
     "memory": (Memory, _keys("unlabelled keys counts n_rows n_labels n_batches", labelled="parts")),
-    "rows": (Kept, _keys("rows codes weights names batch clock tilt optimism")),
+    "rows": (LabelledRows, _keys("rows codes weights names batch clock tilt optimism")),
     "features": (FeatureMap, _keys("encoding unseen_sd basis explicit")),
     "encoding": (
         Encoding,
@@ -60,10 +63,10 @@ PARTS: dict[str, tuple[type, dict[str, str]]] = {
     "sum of kernels": (Sum, _keys("first second")),
     "prior": (Prior, _keys("mean sd amplitude graph", smoothed="joint")),
     "graph": (Graph, _keys("name columns laplacian beta rank")),
-    "learner": (Learner, _keys("rate span restarts since log_weight lost", posterior="belief")),
-    "last fit": (Anchor, _keys("n_rows due_counts probe weights mean variance pull")),
+    "learner": (Learner, _keys("rate span restarts since log_weight lost", posterior="posterior")),
+    "last fit": (LastFit, _keys("n_rows due_counts probe weights mean variance pull")),
     "gaussian": (Gaussian, _keys("mean root")),
-    "joint gaussian": (Joint, _keys("mean root")),
+    "joint gaussian": (FullCovariance, _keys("mean root")),
     "gaussian by class": (ByClass, _keys("mean root explained")),
     "diagonal gaussian": (Diagonal, _keys("mean variance")),
     "med posterior": (

@@ -7,10 +7,10 @@ from operator import attrgetter
 import numpy as np
 from scipy.special import logsumexp
 
-from medppl.ep.beliefs import Belief, Joint
-from medppl.ep.info import Labels
+from medppl.ep.fit import Labels
+from medppl.ep.posteriors import FullCovariance, Posterior, fit_ep
 from medppl.features.kernels import Rows
-from medppl.stream.memory import Kept, Memory
+from medppl.stream.memory import LabelledRows, Memory
 
 SPANS = (np.inf, 2560, 1280, 640, 320, 160, 80, 40)  # labels over which a weight falls by e
 LABELS_BETWEEN_CHANGES = 5000  # the prior mean
@@ -26,7 +26,7 @@ class Learner:
     evidence that the last batch took.
     """
 
-    belief: Belief
+    posterior: Posterior
     rate: float = 0.0
     span: float = np.inf
     restarts: bool = False
@@ -34,12 +34,12 @@ class Learner:
     log_weight: float = 0.0
     lost: float = 0.0
 
-    def retention(self, kept: Kept, memory: Memory) -> np.ndarray:
+    def retention(self, kept: LabelledRows, memory: Memory) -> np.ndarray:
         """The share of its weight that each kept row still has."""
         share = self._share(memory.n_batches - kept.batch, memory.n_labels - kept.clock)
         return np.where((kept.clock > self.since) & (share > FORGOTTEN), share, 0.0)
 
-    def aged(self, n_labels: int) -> "Learner":
+    def aged(self, n_labels: int) -> Learner:
         """With `lost` set for a batch of this many labels."""
         lost = 1 - float(self._share(1, n_labels)) if self.rate or self.span < np.inf else 0.0
         return self if lost == self.lost else replace(self, lost=lost)
@@ -48,12 +48,12 @@ class Learner:
         return (1 - self.rate) ** n_batches * np.exp(-n_labels / self.span)
 
 
-def learners_for(forgetting: float | None, belief: Belief) -> tuple[Learner, ...]:
+def learners_for(forgetting: float | None, posterior: Posterior) -> tuple[Learner, ...]:
     """One learner for a rate; or for "auto", one that never forgets and one for each span."""
     if forgetting is not None:
-        return (Learner(belief, rate=forgetting),)
-    rivals = (Learner(belief, span=span, restarts=True) for span in SPANS)
-    return (Learner(belief, log_weight=np.log(len(SPANS))), *rivals)
+        return (Learner(posterior, rate=forgetting),)
+    rivals = (Learner(posterior, span=span, restarts=True) for span in SPANS)
+    return (Learner(posterior, log_weight=np.log(len(SPANS))), *rivals)
 
 
 def leader(learners: Sequence[Learner]) -> Learner:
@@ -62,7 +62,7 @@ def leader(learners: Sequence[Learner]) -> Learner:
 
 
 def learned(
-    learners: Sequence[Learner], prior: Belief | None, X: Rows, labels: Labels, clock: int
+    learners: Sequence[Learner], prior: Posterior | None, X: Rows, labels: Labels, clock: int
 ) -> tuple[Learner, ...]:
     """Each learner after a batch with the features X, which follows `clock` earlier labels.
 
@@ -72,20 +72,20 @@ def learned(
     change = -np.expm1(-n / LABELS_BETWEEN_CHANGES) if len(learners) > 1 else 0.0
     fresh = _conditioned(prior, X, labels, True) if prior and change else None
     for learner in (each.aged(n) for each in learners):
-        belief = learner.belief
+        posterior = learner.posterior
         if prior and learner.lost:
             is_left = learner.lost < 1 - FORGOTTEN
-            belief = belief.faded(prior, 1 - learner.lost) if is_left else prior
-        belief, stayed = _conditioned(belief, X, labels, bool(change))
+            posterior = posterior.faded(prior, 1 - learner.lost) if is_left else prior
+        posterior, stayed = _conditioned(posterior, X, labels, bool(change))
         if fresh:
             changed = -np.inf
             if learner.restarts:
                 stayed, changed = stayed + np.log1p(-change), fresh[1] + np.log(change)
             if changed > stayed:
-                learner, belief = replace(learner, since=clock, lost=1.0), fresh[0]
+                learner, posterior = replace(learner, since=clock, lost=1.0), fresh[0]
             log_weight = learner.log_weight + np.logaddexp(stayed, changed)
             learner = replace(learner, log_weight=log_weight)
-        after.append(replace(learner, belief=belief))
+        after.append(replace(learner, posterior=posterior))
     if not change:
         return tuple(after)
     # The pace of drift can change too, so no learner is ever ruled out.
@@ -98,11 +98,16 @@ def learned(
     return tuple(after)
 
 
-def _conditioned(belief: Belief, X: Rows, labels: Labels, is_scored: bool) -> tuple[Belief, float]:
+def _conditioned(
+    posterior: Posterior, X: Rows, labels: Labels, is_scored: bool
+) -> tuple[Posterior, float]:
     """The belief given a batch, and if that `is_scored`, the log evidence of its labels."""
     if len(labels.codes) == 0:
-        return belief, 0.0
-    if isinstance(belief, Joint) and len(X) == labels.n_scores == labels.weights[0] == 1:
-        return belief.with_row(X[0], labels)
-    belief, info = belief.condition(X, labels)
-    return belief, info.log_evidence if is_scored else np.nan
+        return posterior, 0.0
+    if (
+        isinstance(posterior, FullCovariance)
+        and len(X) == labels.n_scores == labels.weights[0] == 1
+    ):
+        return posterior.with_row(X[0], labels)
+    posterior, info = fit_ep(posterior, X, labels)
+    return posterior, info.log_evidence if is_scored else np.nan

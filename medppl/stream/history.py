@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from medppl.ep.beliefs import Belief, Joint
+from medppl.ep.posteriors import FullCovariance, Posterior
 from medppl.features.map import FeatureMap
 
 MAX_BATCHES = 500
@@ -38,18 +38,22 @@ def held_out_scores(chances: np.ndarray, codes: np.ndarray) -> tuple[float, floa
     return np.count_nonzero(chances.argmax(axis=1) == codes) / n, float(log_score)
 
 
-def recorded_weights(features: FeatureMap, belief: Belief, width: int) -> np.ndarray:
+def recorded_weights(features: FeatureMap, posterior: Posterior, width: int) -> np.ndarray:
     """`Record.weights`, for a table of this many columns."""
-    found = np.full((2, len(belief.mean), 0 if features.basis else min(width, MAX_WEIGHTS)), np.nan)
+    found = np.full(
+        (2, len(posterior.mean), 0 if features.basis else min(width, MAX_WEIGHTS)), np.nan
+    )
     if not features.basis:
         encoding = features.encoding
         own = encoding.unpooled[:MAX_WEIGHTS]
         own = own[encoding.source[own] < MAX_WEIGHTS]
-        if isinstance(belief, Joint) and len(belief.mean) > 1:  # the softmax has no common level
+        if (
+            isinstance(posterior, FullCovariance) and len(posterior.mean) > 1
+        ):  # the softmax has no common level
             picks = np.eye(features.rank + 1)[own]
-            mean, variance = (each.T for each in belief.scores(picks).contrasts())
+            mean, variance = (each.T for each in posterior.scores(picks).contrasts())
         else:
-            mean, variance = belief.mean.take(own, 1), belief.variance.take(own, 1)
+            mean, variance = posterior.mean.take(own, 1), posterior.variance.take(own, 1)
         found[:, :, encoding.source[own]] = np.array([mean, variance**0.5]) * encoding.weight[own]
     return found
 

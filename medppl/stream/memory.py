@@ -21,7 +21,7 @@ class Arrivals(NamedTuple):
     names: np.ndarray | None = None
 
 
-class Kept(NamedTuple):
+class LabelledRows(NamedTuple):
     """Labelled rows in order of arrival.
 
     `batch` and `clock` count the batches and the labels up to the end of each row's batch. The
@@ -39,7 +39,7 @@ class Kept(NamedTuple):
     optimism: np.ndarray
 
     @classmethod
-    def joined(cls, parts: Sequence["Kept"]) -> "Kept":
+    def joined(cls, parts: Sequence[LabelledRows]) -> LabelledRows:
         if len(parts) == 1:
             return parts[0]
         if len({each.names.dtype for each in parts}) > 1:
@@ -47,8 +47,8 @@ class Kept(NamedTuple):
         rows, *rest = zip(*parts, strict=True)
         return cls(stack(rows), *map(np.concatenate, rest))
 
-    def taken(self, places: np.ndarray) -> "Kept":
-        return Kept(*(each[places] for each in self))
+    def taken(self, places: np.ndarray) -> LabelledRows:
+        return LabelledRows(*(each[places] for each in self))
 
     @property
     def n_bytes(self) -> int:
@@ -63,7 +63,7 @@ class Memory:
     `counts` is each class's total weight so far, whether or not its rows are still kept.
     """
 
-    parts: tuple[Kept, ...]
+    parts: tuple[LabelledRows, ...]
     unlabelled: Rows
     keys: np.ndarray
     counts: np.ndarray
@@ -72,12 +72,12 @@ class Memory:
     n_batches: int = 0
 
     @classmethod
-    def empty(cls, like: Rows, n_classes: int) -> "Memory":
+    def empty(cls, like: Rows, n_classes: int) -> Memory:
         return cls((), like[:0].copy(), np.zeros(0), np.zeros(n_classes))
 
     @cached_property
-    def kept(self) -> Kept:
-        return Kept.joined(self.parts)
+    def kept(self) -> LabelledRows:
+        return LabelledRows.joined(self.parts)
 
     @property
     def n_bytes(self) -> int:
@@ -87,7 +87,7 @@ class Memory:
         last = self.parts[-1]
         return sum(len(each.codes) for each in self.parts) * last.n_bytes // max(len(last.codes), 1)
 
-    def extended(self, batch: Arrivals, seed: int) -> tuple["Memory", Kept]:
+    def extended(self, batch: Arrivals, seed: int) -> tuple[Memory, LabelledRows]:
         """The memory with one more batch, and that batch's labelled rows."""
         known, size = (batch.codes >= 0).nonzero()[0], len(self.counts)
         n, n_labels = len(known), self.n_labels + len(known)
@@ -95,11 +95,11 @@ class Memory:
         number, clock = np.array([[self.n_batches + 1], [n_labels]]).repeat(n, axis=1)
         zeros = np.zeros((n, 1 if size == 2 else size))
         codes, weights = batch.codes[known], batch.weights[known]
-        new = Kept(batch.rows[known], codes, weights, names, number, clock, zeros, zeros)
+        new = LabelledRows(batch.rows[known], codes, weights, names, number, clock, zeros, zeros)
         # Parts merge like the digits of a counter, so a batch seldom copies the older rows.
         parts = list(self.parts)
         while len(parts) > 8 and len(parts[-8].codes) <= sum(len(p.codes) for p in parts[-7:]):
-            parts[-8:] = [Kept.joined(parts[-8:])]
+            parts[-8:] = [LabelledRows.joined(parts[-8:])]
 
         unlabelled, keys = self.unlabelled, self.keys
         if n < len(batch.codes):
@@ -116,13 +116,13 @@ class Memory:
         totals = self.n_rows + len(batch.codes), n_labels, self.n_batches + 1
         return Memory((*parts, new), unlabelled, keys, counts, *totals), new
 
-    def with_last_optimism(self, optimism: np.ndarray) -> "Memory":
+    def with_last_optimism(self, optimism: np.ndarray) -> Memory:
         return replace(self, parts=(*self.parts[:-1], self.parts[-1]._replace(optimism=optimism)))
 
-    def keeping(self, kept: Kept) -> "Memory":
+    def keeping(self, kept: LabelledRows) -> Memory:
         return replace(self, parts=(kept,))
 
-    def renumbered(self, places: np.ndarray, n_classes: int) -> "Memory":
+    def renumbered(self, places: np.ndarray, n_classes: int) -> Memory:
         """For more classes, among which the old ones have these places."""
         counts, zeros = np.zeros(n_classes), np.zeros((len(self.kept.codes), n_classes))
         counts[places] = self.counts

@@ -15,18 +15,18 @@ import numpy as np
 from scipy import sparse
 
 from medppl.algebra.gaussian import Gaussian
-from medppl.ep.beliefs import Belief, ByClass
+from medppl.ep.posteriors import ByClass, Posterior
 from medppl.features.basis import Basis
 from medppl.features.encoding import Encoding
 from medppl.features.kernels import Linear, Rows
+from medppl.likelihoods.calibration import Calibration
 from medppl.med.posterior import MEDPosterior
 from medppl.settings.choice import graph_rows
 from medppl.settings.prior import Graph, Prior
 from medppl.settings.sample import Sample, fair_shares, spread_out
 from medppl.settings.smoothing import GRAPH_ROWS, Smoothing
-from medppl.stream.calibration import Calibration
-from medppl.stream.context import GROWTH, Context
-from medppl.stream.memory import Arrivals, Kept, Memory
+from medppl.stream.inputs import GROWTH, Inputs
+from medppl.stream.memory import Arrivals, LabelledRows, Memory
 from medppl.stream.state import State
 from medppl.stream.step import Step
 
@@ -49,7 +49,7 @@ class Sequential(State):
     is_settled: bool
 
     @cached_property
-    def belief(self) -> Belief:  # type: ignore[override]
+    def posterior(self) -> Posterior:  # type: ignore[override]
         """θ's Gaussian, with b at its mean."""
         root = np.zeros((self.features.rank + 1,) * 2)
         root[:-1, :-1] = self.posteriors[0].gaussian.root
@@ -74,25 +74,25 @@ class Sequential(State):
         return np.array([np.append(each.mean, each.intercept) for each in self.posteriors])
 
     @classmethod
-    def _first(cls, context: Context) -> tuple[Self, np.ndarray]:
-        return cls._afresh(context, context.encoding(_standing_for(context.memory)))
+    def _first(cls, inputs: Inputs) -> tuple[Self, np.ndarray]:
+        return cls._afresh(inputs, inputs.encoding(_standing_for(inputs.memory)))
 
     @classmethod
-    def _afresh(cls, context: Context, encoding: Encoding) -> tuple[Self, np.ndarray]:
+    def _afresh(cls, inputs: Inputs, encoding: Encoding) -> tuple[Self, np.ndarray]:
         """One update of the prior on all kept rows, and their held-out probabilities."""
-        memory, kept, options = context.memory, context.memory.kept, context.options
+        memory, kept, options = inputs.memory, inputs.memory.kept, inputs.options
         columns = encoding(kept.rows)
-        sample, place = Sample.merged(columns, kept.codes, kept.weights, len(context.classes))
+        sample, place = Sample.merged(columns, kept.codes, kept.weights, len(inputs.classes))
         is_early = memory.n_batches == 1 or memory.n_labels < options.warmup_rows
         asked = options if is_early else replace(options, beta=options.beta or 0.0)
-        features, prior, _ = context._replace(options=asked).chosen(encoding, sample)
+        features, prior, _ = inputs._replace(options=asked).chosen(encoding, sample)
         if features.is_sparse:  # the basis is then built for each update
             sds = prior.sd[:-1] if encoding.block.any() else prior.sd[0]
             features = replace(features, basis=Basis.empty(Linear(sds), columns))
             prior = Prior(prior.mean[-1:], prior.sd[-1:])
         theta = Gaussian(prior.mean[:-1], np.diag(prior.sd[:-1]))
-        priors = (MEDPosterior(theta, 0.0, prior.sd[-1]),) * context.n_scores
-        step = Step(context, features, priors, prior.amplitude, columns, kept.codes, prior.graph)
+        priors = (MEDPosterior(theta, 0.0, prior.sd[-1]),) * inputs.n_scores
+        step = Step(inputs, features, priors, prior.amplitude, columns, kept.codes, prior.graph)
         features, posteriors, held_out, optimism, _ = step.taken(
             _copies(sample)[place] if features.basis else 1.0
         )
@@ -102,11 +102,11 @@ class Sequential(State):
         is_settled = is_settled and not (prior.graph and options.beta is None)
         kept = kept._replace(optimism=optimism)
         state = cls(
-            context=context._replace(
+            inputs=inputs._replace(
                 memory=memory.keeping(_latest(kept, bool(is_settled), options.warmup_rows))
             ),
             features=features,
-            calibration=Calibration.blank(context.n_scores).extended(
+            calibration=Calibration.blank(inputs.n_scores).extended(
                 held_out, kept.codes, _standing_for(memory)
             ),
             posteriors=posteriors,
@@ -117,27 +117,29 @@ class Sequential(State):
         )
         return state, state.chances(held_out)
 
-    def _next(self, context: Context, batch: Arrivals, labelled: Kept) -> tuple[Self, np.ndarray]:
+    def _next(
+        self, inputs: Inputs, batch: Arrivals, labelled: LabelledRows
+    ) -> tuple[Self, np.ndarray]:
         forecast = self.mean_scores(labelled.rows)
-        return self._updated(context, batch, labelled, forecast), self.chances(forecast)
+        return self._updated(inputs, batch, labelled, forecast), self.chances(forecast)
 
     def _updated(
-        self, context: Context, batch: Arrivals, labelled: Kept, forecast: np.ndarray
+        self, inputs: Inputs, batch: Arrivals, labelled: LabelledRows, forecast: np.ndarray
     ) -> Self:
-        memory, options, encoding = context.memory, context.options, self.features.encoding
+        memory, options, encoding = inputs.memory, inputs.options, self.features.encoding
         if not self.is_settled:
-            return self._first(context)[0]
+            return self._first(inputs)[0]
         for name in FIXED:
-            if getattr(options, name) != getattr(self.context.options, name):
+            if getattr(options, name) != getattr(self.inputs.options, name):
                 raise ValueError(
                     f"{name} has changed, but MED cannot undo the updates that it made under the "
                     "old value. Call fit to start afresh, or use BayesianSVC, which can."
                 )
         is_due = memory.n_rows >= GROWTH * self.reviewed
         if is_due or encoding.is_surprised(batch.rows):
-            suited = context.encoding(_standing_for(memory))
+            suited = inputs.encoding(_standing_for(memory))
             if not (renewed := encoding.renewed(suited)):
-                return self._afresh(context, suited)[0]
+                return self._afresh(inputs, suited)[0]
             encoding = renewed
 
         columns, features = encoding(labelled.rows), replace(self.features, encoding=encoding)
@@ -145,7 +147,7 @@ class Sequential(State):
         if options.beta:
             unlabelled = np.flatnonzero(batch.codes < 0)
             others = encoding(batch.rows[unlabelled[spread_out(len(unlabelled))[:GRAPH_ROWS]]])
-        step = Step(context, features, self.posteriors, self.amplitude, columns, labelled.codes)
+        step = Step(inputs, features, self.posteriors, self.amplitude, columns, labelled.codes)
         step = step.with_room(shuffled, others)
         if options.beta:
             joined, smoothing = graph_rows(shuffled, others), Smoothing("L", options.beta)
@@ -157,11 +159,11 @@ class Sequential(State):
         added = max(features.rank - self.features.rank, 0)
         rank = len(encoding) if step.is_wide else features.rank
         retention = np.clip(1 - (constraints - added / 2) / (rank + 1), 0, 1)
-        earlier = self.context.memory.kept
+        earlier = self.inputs.memory.kept
         kept = memory.kept._replace(optimism=np.vstack([earlier.optimism * retention, optimism]))
         state = replace(
             self,
-            context=context._replace(memory=memory.keeping(_latest(kept, True, 0))),
+            inputs=inputs._replace(memory=memory.keeping(_latest(kept, True, 0))),
             features=features,
             posteriors=posteriors,
             graph_name=step.graph and step.graph.name,
@@ -171,16 +173,16 @@ class Sequential(State):
         return replace(state, calibration=calibration)
 
     def _calibration_for(
-        self, new: Self, labelled: Kept, held_out: np.ndarray, forecast: np.ndarray
+        self, new: Self, labelled: LabelledRows, held_out: np.ndarray, forecast: np.ndarray
     ) -> Calibration:
         """The calibration after a batch, given the leave-one-out scores of its labelled rows."""
         # MED can change its scale at will, so old forecasts are rescaled.
-        some = self.context.memory.kept.rows[:: 1 + len(self.context.memory.kept.codes) // 64]
+        some = self.inputs.memory.kept.rows[:: 1 + len(self.inputs.memory.kept.codes) // 64]
         before, after = (np.linalg.norm(each.mean_scores(some)) for each in (self, new))
         growth = float(after / before) if before and after else 1.0
         # A forecast is held out even from rows of the same subject, but says little of the new
         # model if this batch holds most of its labels.
-        if len(labelled.codes) <= self.context.memory.n_labels:
+        if len(labelled.codes) <= self.inputs.memory.n_labels:
             held_out = growth * forecast
         return self.calibration.rescaled(growth).extended(
             held_out, labelled.codes, labelled.weights
@@ -203,7 +205,7 @@ def _standing_for(memory: Memory) -> np.ndarray:
     return (counts[codes] / np.bincount(codes)[codes]) * len(codes) / max(counts.sum(), 1)
 
 
-def _latest(kept: Kept, is_settled: bool, warmup_rows: int) -> Kept:
+def _latest(kept: LabelledRows, is_settled: bool, warmup_rows: int) -> LabelledRows:
     """The latest rows of each class."""
     most = (
         KEPT_ROWS

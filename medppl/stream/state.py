@@ -6,23 +6,23 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from medppl.ep.beliefs import Belief
-from medppl.ep.margins import Cavity, Logistic
-from medppl.ep.softmax import Softmax
+from medppl.ep.posteriors import Posterior
 from medppl.features.kernels import Rows
 from medppl.features.map import FeatureMap
+from medppl.likelihoods.binary import Logistic, ScoreMoments
+from medppl.likelihoods.calibration import Calibration, probabilities_of
+from medppl.likelihoods.softmax import Softmax
 from medppl.stream import history
-from medppl.stream.calibration import Calibration, probabilities_of
-from medppl.stream.context import Context
 from medppl.stream.history import Record
-from medppl.stream.memory import Arrivals, Kept
+from medppl.stream.inputs import Inputs
+from medppl.stream.memory import Arrivals, LabelledRows
 from medppl.tables.labels import as_list, positions
 from medppl.tables.schema import Schema
 
 LINKS = Logistic(), Softmax()
 
 
-class Reference(NamedTuple):
+class HeldOutRows(NamedTuple):
     """Kept rows with the log odds that they have without their own labels, and the class balance.
 
     The balance is the one that the log odds assume.
@@ -44,7 +44,7 @@ class State(ABC):
     `amplitude` is the prior sd of a coordinate of the basis.
     """
 
-    context: Context
+    inputs: Inputs
     features: FeatureMap
     calibration: Calibration | None
     amplitude: float
@@ -52,22 +52,24 @@ class State(ABC):
 
     @classmethod
     @abstractmethod
-    def _first(cls, context: Context) -> tuple[Self, np.ndarray]:
+    def _first(cls, inputs: Inputs) -> tuple[Self, np.ndarray]:
         """The state for a first batch, and that batch's held-out probabilities."""
 
     @abstractmethod
-    def _next(self, context: Context, batch: Arrivals, labelled: Kept) -> tuple[Self, np.ndarray]:
-        """The state after a later batch, which `context` already holds, and this one's forecast."""
+    def _next(
+        self, inputs: Inputs, batch: Arrivals, labelled: LabelledRows
+    ) -> tuple[Self, np.ndarray]:
+        """The state after a later batch, which `inputs` already holds, and this one's forecast."""
 
     @property
     @abstractmethod
-    def belief(self) -> Belief:
+    def posterior(self) -> Posterior:
         """The Gaussian over the weights of `features` that predicts, and takes the next batch."""
 
     @property
-    def moments(self) -> Belief:
+    def moments(self) -> Posterior:
         """The Gaussian with the posterior's own mean and spread, for sds, intervals and draws."""
-        return self.belief
+        return self.posterior
 
     @property
     @abstractmethod
@@ -89,31 +91,31 @@ class State(ABC):
         """The prior variance of the scores outside the basis, given the kernel's."""
 
     @classmethod
-    def started(cls, context: Context, batch: Arrivals) -> Self:
+    def started(cls, inputs: Inputs, batch: Arrivals) -> Self:
         """The state after a first batch."""
-        memory, labelled = context.memory.extended(batch, context.options.seed)
-        state, chances = cls._first(context._replace(memory=memory))
+        memory, labelled = inputs.memory.extended(batch, inputs.options.seed)
+        state, chances = cls._first(inputs._replace(memory=memory))
         return state._recorded((), batch, labelled, chances)
 
-    def advanced(self, context: Context, batch: Arrivals) -> Self:
-        """The state after a later batch. `context` may have new levels, classes or options."""
-        memory, places = context.memory, None
-        if context.classes is not self.classes:
-            places = np.array(positions(as_list(self.classes), context.classes))
-            memory = memory.renumbered(places, len(context.classes))
-        memory, labelled = memory.extended(batch, context.options.seed)
-        state, chances = self._next(context._replace(memory=memory), batch, labelled)
+    def advanced(self, inputs: Inputs, batch: Arrivals) -> Self:
+        """The state after a later batch. `inputs` may have new levels, classes or options."""
+        memory, places = inputs.memory, None
+        if inputs.classes is not self.classes:
+            places = np.array(positions(as_list(self.classes), inputs.classes))
+            memory = memory.renumbered(places, len(inputs.classes))
+        memory, labelled = memory.extended(batch, inputs.options.seed)
+        state, chances = self._next(inputs._replace(memory=memory), batch, labelled)
         if places is not None:
-            chances = chances @ np.eye(len(context.classes))[places]
+            chances = chances @ np.eye(len(inputs.classes))[places]
         return state._recorded(self.history, batch, labelled, chances)
 
     @property
     def schema(self) -> Schema:
-        return self.context.schema
+        return self.inputs.schema
 
     @property
     def classes(self) -> np.ndarray:
-        return self.context.classes
+        return self.inputs.classes
 
     @property
     def link(self) -> Logistic | Softmax:
@@ -122,12 +124,12 @@ class State(ABC):
 
     def mean_scores(self, X: Rows) -> np.ndarray:
         """E[f(x)] for each row."""
-        return self.features.times(X, self.belief.mean)
+        return self.features.times(X, self.posterior.mean)
 
-    def scores(self, X: Rows) -> Cavity:
+    def scores(self, X: Rows) -> ScoreMoments:
         """The distribution of f(x) for each row, with the variance that the weights leave out."""
         parts = [self._scores(self.moments, X[block]) for block in self.features.blocks(X)]
-        return Cavity(*map(np.concatenate, zip(*parts, strict=True)))
+        return ScoreMoments(*map(np.concatenate, zip(*parts, strict=True)))
 
     def seen(self, X: Rows, columns: Rows | None = None) -> tuple[Rows, np.ndarray]:
         """φ(X), and the variance of each score that no weight stands for.
@@ -140,12 +142,12 @@ class State(ABC):
             missed += self.detail(self.features.outside_basis(columns, features))
         return features, missed
 
-    def log_odds(self, scores: Cavity) -> Cavity:
+    def log_odds(self, scores: ScoreMoments) -> ScoreMoments:
         """The distribution of the log odds that goes with that of the scores."""
         if self.calibration:
             return self.calibration.log_odds(scores)
-        C = self.context.options.C
-        return scores if C == 1 else Cavity(C * scores.mean, C**2 * scores.spread)
+        C = self.inputs.options.C
+        return scores if C == 1 else ScoreMoments(C * scores.mean, C**2 * scores.spread)
 
     def chances(self, scores: np.ndarray) -> np.ndarray:
         """The class probabilities of given scores, along the last axis."""
@@ -153,7 +155,7 @@ class State(ABC):
             return self.calibration.chances(
                 self.calibration.slope * self.calibration.decisions(scores)
             )
-        return probabilities_of(self.context.options.C * scores)
+        return probabilities_of(self.inputs.options.C * scores)
 
     def probabilities(self, X: Rows) -> np.ndarray:
         """The posterior's mean probabilities; or without a likelihood, the calibration's."""
@@ -161,34 +163,38 @@ class State(ABC):
             return self.chances(self.mean_scores(X))
         if len(blocks := self.features.blocks(X)) > 1:
             return np.concatenate([self.probabilities(X[block]) for block in blocks])
-        return self.link.probabilities(self.log_odds(self._scores(self.belief, X)))
+        return self.link.probabilities(self.log_odds(self._scores(self.posterior, X)))
 
-    def reference(self) -> Reference:
+    def reference(self) -> HeldOutRows:
         """What `adapt` matches new rows to."""
-        kept, factors = self.context.memory.kept, self.context.class_weights()
+        kept, factors = self.inputs.memory.kept, self.inputs.class_weights()
         scores, counts = (
             self.mean_scores(kept.rows) - kept.optimism,
-            factors * self.context.memory.counts,
+            factors * self.inputs.memory.counts,
         )
-        log_odds = self.log_odds(Cavity(scores, 0 * scores)).mean
+        log_odds = self.log_odds(ScoreMoments(scores, 0 * scores)).mean
         weights = np.where(kept.weights > 0, kept.weights, 1.0)
-        return Reference(kept.rows, kept.codes, weights, log_odds, counts / (counts.sum() or 1))
+        return HeldOutRows(kept.rows, kept.codes, weights, log_odds, counts / (counts.sum() or 1))
 
-    def _scores(self, belief: Belief, X: Rows) -> Cavity:
+    def _scores(self, posterior: Posterior, X: Rows) -> ScoreMoments:
         features, missed = self.seen(X)
-        return belief.scores(features).widened(missed)
+        return posterior.scores(features).widened(missed)
 
     def _recorded(
-        self, earlier: tuple[Record, ...], batch: Arrivals, labelled: Kept, chances: np.ndarray
+        self,
+        earlier: tuple[Record, ...],
+        batch: Arrivals,
+        labelled: LabelledRows,
+        chances: np.ndarray,
     ) -> Self:
         record = Record(
-            self.context.memory.n_batches,
+            self.inputs.memory.n_batches,
             len(batch.codes),
             len(labelled.codes),
             self.features.rank,
             self.beta,
             self.forgotten,
             *history.held_out_scores(chances, labelled.codes),
-            history.recorded_weights(self.features, self.belief, self.schema.width),
+            history.recorded_weights(self.features, self.posterior, self.schema.width),
         )
         return replace(self, history=(*earlier[1 - history.MAX_BATCHES :], record))

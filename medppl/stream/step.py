@@ -10,7 +10,7 @@ from scipy import sparse
 from medppl import checks
 from medppl.algebra.gaussian import Gaussian
 from medppl.algebra.wide import used_columns
-from medppl.ep.beliefs import widened_root
+from medppl.ep.posteriors import widened_root
 from medppl.features.basis import Basis
 from medppl.features.kernels import Linear, Rows, stack, stretched
 from medppl.features.map import FeatureMap, affordable_rank
@@ -21,7 +21,7 @@ from medppl.med.posterior import MEDPosterior, update_each
 from medppl.med.solver import solve_margins
 from medppl.settings.choice import JUDGED_ROWS
 from medppl.settings.prior import Graph
-from medppl.stream.context import Context
+from medppl.stream.inputs import Inputs
 from medppl.tables.labels import signs
 
 UNLABELLED_RANK = 256  # past this, unlabelled landmarks would only crowd out labelled ones
@@ -45,7 +45,7 @@ class Step:
     A new coordinate of the basis has the prior N(0, `amplitude`²).
     """
 
-    context: Context
+    inputs: Inputs
     features: FeatureMap
     priors: tuple[MEDPosterior, ...]
     amplitude: float
@@ -56,12 +56,12 @@ class Step:
     @cached_property
     def is_wide(self) -> bool:
         """Whether this is a linear model of many wide sparse rows, and nothing smooths it."""
-        basis, root, context = self.features.basis, self.priors[0].gaussian.root, self.context
+        basis, root, inputs = self.features.basis, self.priors[0].gaussian.root, self.inputs
         return (
             sparse.issparse(self.columns)
             and isinstance(basis and basis.kernel, Linear)
-            and context.memory.n_labels > JUDGED_ROWS
-            and not (self.graph or context.options.beta)
+            and inputs.memory.n_labels > JUDGED_ROWS
+            and not (self.graph or inputs.options.beta)
             and np.allclose(root / self.amplitude, np.eye(len(root)))
         )
 
@@ -71,7 +71,7 @@ class Step:
         A full basis gives up its least useful quarter first: a batch with no coordinates of its own
         would overwrite the old ones.
         """
-        features, max_rank = self.features, self.context.options.max_rank
+        features, max_rank = self.features, self.inputs.options.max_rank
         if not features.basis or self.is_wide:
             return self
         n, rank = labelled.shape[0], features.rank
@@ -91,8 +91,8 @@ class Step:
 
     def taken(self, copies: np.ndarray | float = 1.0) -> Updated:
         """The update. When a row is held out, so many `copies` of it leave."""
-        n, options, graph = len(self.codes), self.context.options, self.graph
-        y, columns, laplacian = signs(self.codes, len(self.context.classes)), self.columns, None
+        n, options, graph = len(self.codes), self.inputs.options, self.graph
+        y, columns, laplacian = signs(self.codes, len(self.inputs.classes)), self.columns, None
         step, wide = self._spanned(y) if self.is_wide else (self, None)
         if graph:
             columns = stack([columns, graph.columns])
@@ -112,7 +112,7 @@ class Step:
         Without smoothing θ keeps its prior's covariance, and the update has the same solution in
         any subspace that holds those. They are found among all the columns, by iteration.
         """
-        basis, options = self.features.basis, self.context.options
+        basis, options = self.features.basis, self.inputs.options
         assert basis
         assert isinstance(basis.kernel, Linear)
         sd, margin = self.amplitude * basis.kernel.sd, MARGINS[options.margin](options.C)

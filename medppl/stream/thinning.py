@@ -11,32 +11,32 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.linalg import lsmr
 
-from medppl.ep.info import Info
+from medppl.ep.fit import EPFit
 from medppl.features.map import FeatureMap
 from medppl.settings.sample import fair_shares
-from medppl.stream.context import Context
 from medppl.stream.forgetting import Learner
-from medppl.stream.likelihood import Likelihood
-from medppl.stream.memory import Kept
+from medppl.stream.inputs import Inputs
+from medppl.stream.labels import KeptLabels
+from medppl.stream.memory import LabelledRows
 
 
 def still_kept(
-    context: Context,
+    inputs: Inputs,
     features: FeatureMap,
     learners: Sequence[Learner],
-    likelihood: Likelihood,
-    info: Info | None,
-) -> Kept:
+    kept_labels: KeptLabels,
+    info: EPFit | None,
+) -> LabelledRows:
     """The rows that any learner holds, after a fresh fit; thinned to half the budget past it."""
-    kept, options = context.memory.kept, context.options
-    retained = np.max([each.retention(kept, context.memory) for each in learners], axis=0)
+    kept, options = inputs.memory.kept, inputs.options
+    retained = np.max([each.retention(kept, inputs.memory) for each in learners], axis=0)
     if info:
-        optimism = likelihood.by_kept_row(info.sites.anchor - info.cavity.mean, kept.optimism)
+        optimism = kept_labels.by_kept_row(info.sites.anchor - info.cavity.mean, kept.optimism)
         kept = kept._replace(optimism=optimism)
     if kept.n_bytes <= options.budget:
         alive = (retained > 0) | (kept.weights == 0)
         return kept if alive.all() else kept.taken(np.flatnonzero(alive))
-    rng = np.random.default_rng([options.seed, context.memory.n_rows, 1])
+    rng = np.random.default_rng([options.seed, inputs.memory.n_rows, 1])
     count = int(len(kept.codes) * options.budget / (2 * kept.n_bytes))
     places, factors = _priority_sample(kept.codes, kept.weights * retained, count, rng)
     fewer = kept.taken(places)
@@ -45,10 +45,10 @@ def still_kept(
         return fewer
 
     sites, zeros = info.sites, 0 * kept.tilt
-    weights = (context.class_weights()[kept.codes] * kept.weights)[:, None]
-    slope = weights * likelihood.by_kept_row(sites.slope, zeros)
-    bend = weights * likelihood.by_kept_row(
-        likelihood.labels.margin.diagonal(sites.curvature), zeros
+    weights = (inputs.class_weights()[kept.codes] * kept.weights)[:, None]
+    slope = weights * kept_labels.by_kept_row(sites.slope, zeros)
+    bend = weights * kept_labels.by_kept_row(
+        kept_labels.labels.likelihood.diagonal(sites.curvature), zeros
     )
     lacking = slope + kept.tilt
     lacking[places] -= factors[:, None] * slope[places]

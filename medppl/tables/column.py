@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from decimal import Decimal
 from functools import cached_property
 from numbers import Real
-from typing import Any, Literal, NoReturn, TypeAlias
+from typing import Any, Literal, NoReturn
 
 import numpy as np
 import pandas as pd
@@ -13,7 +13,7 @@ import pandas as pd
 from medppl.tables import text
 from medppl.tables.frames import Cells
 
-Kind: TypeAlias = Literal["number", "time", "category"]
+type Kind = Literal["number", "time", "category"]
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Content:
     declared: tuple[Any, ...] | None = None
 
     @classmethod
-    def of(cls, cells: Cells, name: Any) -> "Content":
+    def of(cls, cells: Cells, name: Any) -> Content:
         """Numbers and booleans as they are, time in days, and anything else as levels."""
         if cells.dtype.kind == "c":
             raise ValueError(f"Complex data not supported: column {name!r} of X.")
@@ -94,7 +94,7 @@ class Column:
         """A level's code, or −1 if it has not been seen."""
         return self._codes.get(text.spelling(_plain(level)), -1)
 
-    def extended(self, content: Content) -> "Column":
+    def extended(self, content: Content) -> Column:
         """The column with a training batch's new levels."""
         if self.kind != "category" or content.kind is None:
             return self

@@ -1,14 +1,14 @@
 """What differs between pandas, Polars, pyarrow, NumPy and SciPy, taken away."""
 
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from scipy import sparse
 from sklearn.utils.validation import check_array
 
-Cells: TypeAlias = np.ndarray | pd.Categorical
-Table: TypeAlias = np.ndarray | sparse.csr_array | list[Cells]
+type Cells = np.ndarray | pd.Categorical
+type Table = np.ndarray | sparse.csr_array | list[Cells]
 
 
 def opened(X: Any) -> tuple[tuple[Any, ...] | None, Table]:

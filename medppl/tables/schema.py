@@ -4,7 +4,7 @@ import warnings
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from scipy import sparse
@@ -12,7 +12,7 @@ from scipy import sparse
 from medppl.tables.column import Column, Content
 from medppl.tables.frames import Table, opened
 
-Rows: TypeAlias = np.ndarray | sparse.csr_array
+type Rows = np.ndarray | sparse.csr_array
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Schema:
     empty: frozenset[int] = frozenset()
 
     @classmethod
-    def of(cls, X: Any) -> "Schema":
+    def of(cls, X: Any) -> Schema:
         """The schema of a first batch."""
         names, table = opened(X)
         n, width = _shape(table)
@@ -54,7 +54,7 @@ class Schema:
         """Column j, of whatever kind."""
         return self.typed.get(j) or Column(j if self.names is None else self.names[j], "number")
 
-    def extended(self, X: Any) -> tuple["Schema", Rows]:
+    def extended(self, X: Any) -> tuple[Schema, Rows]:
         """The schema with a training batch's new levels, and the batch's rows."""
         return self._taken(self._matched(X), learn=True)
 
@@ -82,7 +82,7 @@ class Schema:
             )
         return table
 
-    def _taken(self, table: Table, learn: bool) -> tuple["Schema", Rows]:
+    def _taken(self, table: Table, learn: bool) -> tuple[Schema, Rows]:
         if sparse.issparse(table) and self.typed:
             name = next(iter(self.typed.values())).name
             raise ValueError(f"X is sparse, but column {name!r} held levels or times before.")
@@ -96,7 +96,7 @@ class Schema:
         self._refuse_infinity(rows)
         return schema, rows
 
-    def _by_column(self, columns: Any, learn: bool) -> tuple["Schema", np.ndarray]:
+    def _by_column(self, columns: Any, learn: bool) -> tuple[Schema, np.ndarray]:
         rows, typed = np.empty((len(columns[0]), self.width)), dict(self.typed)
         for j, cells in enumerate(columns):
             column = self.column(j)

@@ -6,7 +6,7 @@ import numpy as np
 from scipy.optimize import minimize
 from scipy.special import expit, softmax
 
-from medppl.ep.margins import Cavity
+from medppl.likelihoods.binary import ScoreMoments
 
 STOP = {"ftol": 1e-3, "maxfun": 150}  # for TNC, which unlike L-BFGS-B wakes no second BLAS
 WINDOW, FIRST_WINDOW = 1_000, 5_000
@@ -49,7 +49,7 @@ class Calibration:
     doubt: float = 0.0
 
     @classmethod
-    def blank(cls, n_scores: int) -> "Calibration":
+    def blank(cls, n_scores: int) -> Calibration:
         nothing = np.zeros((0, n_scores)), np.zeros(0, dtype=int), np.zeros(0)
         return cls(2.0, np.eye(n_scores), np.zeros(n_scores), *nothing)
 
@@ -57,16 +57,16 @@ class Calibration:
         """The log odds in the units of the scores."""
         return scores @ self.mixing + self.offset
 
-    def log_odds(self, scores: Cavity) -> Cavity:
+    def log_odds(self, scores: ScoreMoments) -> ScoreMoments:
         variance = scores.spread @ (self.slope * self.mixing) ** 2
-        return Cavity(self.slope * self.decisions(scores.mean), variance)
+        return ScoreMoments(self.slope * self.decisions(scores.mean), variance)
 
     def chances(self, log_odds: np.ndarray) -> np.ndarray:
         """The probabilities for these log odds, with the doubt."""
         found = probabilities_of(log_odds)
         return (1 - self.doubt) * found + self.doubt / found.shape[-1]
 
-    def rescaled(self, factor: float) -> "Calibration":
+    def rescaled(self, factor: float) -> Calibration:
         """The calibration for a model whose scores have grown by this factor."""
         return replace(
             self,
@@ -75,7 +75,7 @@ class Calibration:
             scores=self.scores * factor,
         )
 
-    def extended(self, scores: np.ndarray, codes: np.ndarray, weights: np.ndarray) -> "Calibration":
+    def extended(self, scores: np.ndarray, codes: np.ndarray, weights: np.ndarray) -> Calibration:
         """The calibration with a batch's held-out scores."""
         # The rows of a large batch may be sorted by class, so take them evenly.
         taken = np.linspace(0, len(codes) - 1, min(len(codes), FIRST_WINDOW)).astype(int)

@@ -5,18 +5,18 @@ from typing import NamedTuple
 import numpy as np
 
 from medppl import checks
-from medppl.ep.beliefs import Belief
-from medppl.ep.info import Info, Labels, Start
-from medppl.ep.margins import Hinge, Logistic, Margin
-from medppl.ep.softmax import Softmax
+from medppl.ep.fit import EPFit, Labels, Start
+from medppl.ep.posteriors import Posterior, fit_ep
 from medppl.features.encoding import Encoding
 from medppl.features.map import FeatureMap
+from medppl.likelihoods.binary import Hinge, Likelihood, Logistic
+from medppl.likelihoods.softmax import Softmax
 from medppl.settings.sample import Sample
-from medppl.stream.context import Context
 from medppl.stream.forgetting import Learner
+from medppl.stream.inputs import Inputs
 
 
-class Likelihood(NamedTuple):
+class KeptLabels(NamedTuple):
     """The kept rows that have a weight, at `rows` in the memory, with their twins merged.
 
     `place` is each one's place in the `sample`, whose labels are `labels`.
@@ -28,29 +28,29 @@ class Likelihood(NamedTuple):
     labels: Labels
 
     @classmethod
-    def of(cls, context: Context, encoding: Encoding, learner: Learner | None) -> "Likelihood":
-        kept, (weights, tilt) = context.memory.kept, weights_and_tilt(context, learner)
+    def of(cls, inputs: Inputs, encoding: Encoding, learner: Learner | None) -> KeptLabels:
+        kept, (weights, tilt) = inputs.memory.kept, weights_and_tilt(inputs, learner)
         rows = np.flatnonzero(weights)
         columns = encoding(kept.rows if len(rows) == len(weights) else kept.rows[rows])
-        sample, place = Sample.merged(
-            columns, kept.codes[rows], weights[rows], len(context.classes)
-        )
-        totals = np.zeros((len(sample), context.n_scores))
+        sample, place = Sample.merged(columns, kept.codes[rows], weights[rows], len(inputs.classes))
+        totals = np.zeros((len(sample), inputs.n_scores))
         if tilt.any():
             np.add.at(totals, place, tilt[rows])
-        labels = Labels(margin_of(context), sample.codes, sample.weights, context.n_scores, totals)
+        labels = Labels(
+            likelihood_of(inputs), sample.codes, sample.weights, inputs.n_scores, totals
+        )
         return cls(sample, place, rows, labels)
 
     def applied(
-        self, prior: Belief, features: FeatureMap, start: Start | None = None
-    ) -> tuple[Belief, Info | None]:
+        self, prior: Posterior, features: FeatureMap, start: Start | None = None
+    ) -> tuple[Posterior, EPFit | None]:
         """The prior times this factor, and what EP found if there is any label."""
         if len(self.rows) == 0:
             return prior, None
         if not features.is_sparse:
             remedy = "Lower max_rank or memory_mb, or pass the rows to partial_fit in batches."
             checks.fits("The rows' features", (len(self.sample), features.rank), remedy)
-        return prior.condition(features.of_encoded(self.sample.columns), self.labels, start)
+        return fit_ep(prior, features.of_encoded(self.sample.columns), self.labels, start)
 
     def by_kept_row(self, values: np.ndarray, others: np.ndarray) -> np.ndarray:
         """A copy of `others`, which has a row for each kept row, with the sample's `values` in."""
@@ -59,15 +59,15 @@ class Likelihood(NamedTuple):
         return found
 
 
-def margin_of(context: Context) -> Margin:
-    if context.options.margin == "exponential":
-        return Hinge(context.options.C)
-    return (Logistic if context.n_scores == 1 else Softmax)(context.options.C)
+def likelihood_of(inputs: Inputs) -> Likelihood:
+    if inputs.options.margin == "exponential":
+        return Hinge(inputs.options.C)
+    return (Logistic if inputs.n_scores == 1 else Softmax)(inputs.options.C)
 
 
-def weights_and_tilt(context: Context, learner: Learner | None) -> tuple[np.ndarray, np.ndarray]:
+def weights_and_tilt(inputs: Inputs, learner: Learner | None) -> tuple[np.ndarray, np.ndarray]:
     """Each kept row's weight and tilt, as far as the learner still holds them."""
-    kept = context.memory.kept
-    retained = learner.retention(kept, context.memory) if learner else np.ones(len(kept.codes))
-    weights = kept.weights * retained * context.class_weights()[kept.codes]
+    kept = inputs.memory.kept
+    retained = learner.retention(kept, inputs.memory) if learner else np.ones(len(kept.codes))
+    weights = kept.weights * retained * inputs.class_weights()[kept.codes]
     return weights, kept.tilt * retained[:, None]

@@ -13,7 +13,7 @@ from scipy.special import ndtri
 from scipy.stats import qmc
 
 from medppl.algebra.linalg import inverse_root
-from medppl.ep.margins import Cavity, Logistic, Margin, Match, Sites
+from medppl.likelihoods.binary import Likelihood, Logistic, Match, ScoreMoments, Sites
 
 EXPANSION_ERROR = 0.005  # in a probability; the points that it saves do no better
 # Points that are exact for quadratics suffice while no log odds has a variance above NARROW.
@@ -23,7 +23,7 @@ SLIGHT = 0.01  # a class with less of a row's curvature than this leans on the o
 FOLDED = 0.35  # a normal with this share of Gumbel in it has a skewness of only 0.24
 
 
-class Softmax(Margin):
+class Softmax(Likelihood):
     ties_scores = True
 
     def bend(self, curvature: np.ndarray, scores: np.ndarray) -> np.ndarray:
@@ -39,15 +39,15 @@ class Softmax(Margin):
         share = np.sum((own / own.sum(axis=1, keepdims=True)) ** 2, axis=1, keepdims=True)
         return own / (1 - np.minimum(share, 0.5))
 
-    def match(self, cavity: Cavity, codes: np.ndarray) -> Match:
+    def match(self, cavity: ScoreMoments, codes: np.ndarray) -> Match:
         """To first order in the spread S, a label moves the mean by Sg, with g = own − chances."""
         C, own = self.C, np.eye(cavity.mean.shape[1])[codes]
-        scores = Cavity(C * cavity.mean, C**2 * cavity.spread)
+        scores = ScoreMoments(C * cavity.mean, C**2 * cavity.spread)
         chances, _, error = _expanded(scores)
         log_z = np.log(chances[np.arange(len(codes)), codes])
         for _ in range(2):
             centre = scores.mean + scores.times(own - chances)
-            chances, delta, tilted_error = _expanded(Cavity(centre, scores.spread))
+            chances, delta, tilted_error = _expanded(ScoreMoments(centre, scores.spread))
         freedom = np.einsum("ik,ik->i", chances, delta / (1 + chances * delta))
         sites = Sites(C**2 * np.maximum(chances, 1e-30), C * (own - chances), centre / C)
         if (is_wide := np.maximum(error, tilted_error) > EXPANSION_ERROR).any():
@@ -56,14 +56,14 @@ class Softmax(Margin):
                 into[is_wide] = part
         return Match(log_z, freedom, sites)
 
-    def _sampled(self, cavity: Cavity, codes: np.ndarray) -> Match:
+    def _sampled(self, cavity: ScoreMoments, codes: np.ndarray) -> Match:
         """EP's site is the least-squares line through ∇ log P(y | f) under the tilted density."""
         root, folded, sharpness = self._scaled(cavity.spread, FOLDED)
         mean = sharpness * cavity.mean
         own = np.eye(mean.shape[1])[codes]
         shift = _towards_own_class(mean, root, own)
         log_z, gains = np.empty((2, len(mean)))
-        centre = mean + Cavity(mean, root).times(shift)
+        centre = mean + ScoreMoments(mean, root).times(shift)
         chances, drift, scale = np.empty((3, *mean.shape))
         for rows, z in _blocks(root, POINTS_TO_MATCH):
             spread = _spread(root[rows], z)
@@ -103,14 +103,14 @@ class Softmax(Margin):
         freedom = np.sum(slope * anchor, axis=1) - (sharpness[:, 0] / self.C) ** 2 * by_sharpness
         return Match(log_z, freedom, Sites(curvature, slope, anchor))
 
-    def probabilities(self, scores: Cavity) -> np.ndarray:
+    def probabilities(self, scores: ScoreMoments) -> np.ndarray:
         """The classes' probabilities, averaged over the scores."""
         found = np.empty(scores.mean.shape)
         for rows, chances in self._draws(scores, NARROW, FOLDED):
             found[rows] = chances.mean(axis=2).T
         return found / found.sum(axis=1, keepdims=True)
 
-    def quantiles(self, scores: Cavity, levels: list[float]) -> np.ndarray:
+    def quantiles(self, scores: ScoreMoments, levels: list[float]) -> np.ndarray:
         """Quantiles of each class's probability, with axes (level, row, class)."""
         found = np.empty((len(levels), *scores.mean.shape))
         for rows, chances in self._draws(scores, narrow=-1.0, fold=0.0):
@@ -118,7 +118,7 @@ class Softmax(Margin):
         return found
 
     def _draws(
-        self, scores: Cavity, narrow: float, fold: float
+        self, scores: ScoreMoments, narrow: float, fold: float
     ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         root, _, sharpness = self._scaled(scores.spread, fold)
         mean = sharpness * scores.mean
@@ -150,7 +150,7 @@ class Softmax(Margin):
         return sharpness[:, :, None] * np.linalg.cholesky(rest), folded, sharpness
 
 
-def _expanded(scores: Cavity) -> tuple[np.ndarray, ...]:
+def _expanded(scores: ScoreMoments) -> tuple[np.ndarray, ...]:
     """E softmax(f) ≈ softmax(m + δ/2), with δ_k = Var(f_k − pᵀf); δ; and each row's error.
 
     A class whose log odds have the variance v errs by about p(1 − p)(exp v − 1 − v) / 10.
@@ -169,8 +169,8 @@ def _towards_own_class(mean: np.ndarray, root: np.ndarray, own: np.ndarray) -> n
     rivals, level = _softmax(np.where(own > 0, -np.inf, mean).T)
     contrast = own - rivals.T
     along = contrast * root if root.ndim == 2 else np.einsum("ik,ikl->il", contrast, root)
-    margin = np.sum(own * mean, axis=1) - level
-    return along * Logistic().averaged(margin, np.sum(along**2, axis=1))[1][:, None]
+    likelihood = np.sum(own * mean, axis=1) - level
+    return along * Logistic().averaged(likelihood, np.sum(along**2, axis=1))[1][:, None]
 
 
 def _blocks(

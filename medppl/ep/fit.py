@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from medppl.ep.margins import Cavity, Margin, Match, Sites
 from medppl.ep.solvers import Mean, Spread
+from medppl.likelihoods.binary import Likelihood, Match, ScoreMoments, Sites
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,7 +17,7 @@ class Labels:
     A weight acts as that many copies of its row. The tilt stands for rows that were not kept.
     """
 
-    margin: Margin
+    likelihood: Likelihood
     codes: np.ndarray
     weights: np.ndarray
     n_scores: int
@@ -30,18 +30,18 @@ class Start(NamedTuple):
     `damping` is the share of the way to the next sites that the first sweep goes.
     """
 
-    cavity: Cavity
+    cavity: ScoreMoments
     sites: Sites
     is_matched: bool
     damping: float = 1.0
 
     @classmethod
-    def at(cls, cavity: Cavity, labels: Labels) -> "Start":
-        return cls(cavity, labels.margin.match(cavity, labels.codes).sites, True)
+    def at(cls, cavity: ScoreMoments, labels: Labels) -> Start:
+        return cls(cavity, labels.likelihood.match(cavity, labels.codes).sites, True)
 
 
 @dataclass(frozen=True, eq=False)
-class Info:
+class EPFit:
     """Where a sweep leaves EP. The sites are anchored at the scores' posterior mean."""
 
     labels: Labels
@@ -51,15 +51,15 @@ class Info:
     damping: float
 
     @cached_property
-    def cavity(self) -> Cavity:
+    def cavity(self) -> ScoreMoments:
         """The posterior without one copy of each row's site."""
-        at_mean = Cavity(self.sites.anchor, self.spread.cavity)
+        at_mean = ScoreMoments(self.sites.anchor, self.spread.cavity)
         own = np.minimum(self.labels.weights, 1)[:, None] * at_mean.times(self.sites.slope)
-        return Cavity(at_mean.mean - own, at_mean.spread)
+        return ScoreMoments(at_mean.mean - own, at_mean.spread)
 
     @cached_property
     def matched(self) -> Match:
-        return self.labels.margin.match(self.cavity, self.labels.codes)
+        return self.labels.likelihood.match(self.cavity, self.labels.codes)
 
     @property
     def resumed(self) -> Start:

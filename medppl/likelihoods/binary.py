@@ -18,7 +18,7 @@ VARIANCES = np.array([0.98126188, 1.43720084, 2.11180644, 3.1203096])[:, None] *
 HEIGHTS = SHARES / np.sqrt(2 * np.pi)
 
 
-class Cavity(NamedTuple):
+class ScoreMoments(NamedTuple):
     """Each row's scores, given every label but its own: means (n, S), and `spread`.
 
     That is variances (n, S), or covariance matrices (n, S, S).
@@ -31,8 +31,8 @@ class Cavity(NamedTuple):
     def variance(self) -> np.ndarray:
         return self.spread if self.spread.ndim == 2 else np.einsum("ikk->ik", self.spread)
 
-    def taken(self, rows: np.ndarray) -> "Cavity":
-        return Cavity(self.mean[rows], self.spread[rows])
+    def taken(self, rows: np.ndarray) -> ScoreMoments:
+        return ScoreMoments(self.mean[rows], self.spread[rows])
 
     def times(self, vectors: np.ndarray) -> np.ndarray:
         """Each row's spread times its vector."""
@@ -40,11 +40,13 @@ class Cavity(NamedTuple):
             return self.spread * vectors
         return (self.spread @ vectors[:, :, None])[:, :, 0]
 
-    def widened(self, variance: np.ndarray) -> "Cavity":
+    def widened(self, variance: np.ndarray) -> ScoreMoments:
         """With independent noise of this variance, one for each row, added to every score."""
         if self.spread.ndim == 2:
-            return Cavity(self.mean, self.spread + variance[:, None])
-        return Cavity(self.mean, self.spread + variance[:, None, None] * np.eye(self.mean.shape[1]))
+            return ScoreMoments(self.mean, self.spread + variance[:, None])
+        return ScoreMoments(
+            self.mean, self.spread + variance[:, None, None] * np.eye(self.mean.shape[1])
+        )
 
     def contrasts(self) -> tuple[np.ndarray, np.ndarray]:
         """Each score's mean and variance, past two classes measured from the scores' average."""
@@ -62,9 +64,9 @@ class Sites(NamedTuple):
     slope: np.ndarray
     anchor: np.ndarray
 
-    def at(self, scores: np.ndarray, margin: "Margin") -> "Sites":
+    def at(self, scores: np.ndarray, likelihood: Likelihood) -> Sites:
         """The same sites, anchored at these scores."""
-        slope = self.slope + margin.bend(self.curvature, self.anchor - scores)
+        slope = self.slope + likelihood.bend(self.curvature, self.anchor - scores)
         return Sites(self.curvature, slope, scores)
 
 
@@ -77,7 +79,7 @@ class Match(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Margin(ABC):
+class Likelihood(ABC):
     """A likelihood of sharpness C."""
 
     C: float = 1.0
@@ -85,7 +87,7 @@ class Margin(ABC):
     ties_scores: ClassVar[bool] = False
 
     @abstractmethod
-    def match(self, cavity: Cavity, codes: np.ndarray) -> Match: ...
+    def match(self, cavity: ScoreMoments, codes: np.ndarray) -> Match: ...
 
     def bend(self, curvature: np.ndarray, scores: np.ndarray) -> np.ndarray:
         """Λ_i f_i for each row, where Λ_i is the precision of a site with this curvature."""
@@ -100,12 +102,12 @@ class Margin(ABC):
         return curvature
 
 
-class TwoClassMargin(Margin):
+class BinaryLikelihood(Likelihood):
     @abstractmethod
     def averaged(self, m: np.ndarray, v: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """log Z, (log Z)′ and −(log Z)″, for the margin yf ~ N(m, v)."""
 
-    def match(self, cavity: Cavity, codes: np.ndarray) -> Match:
+    def match(self, cavity: ScoreMoments, codes: np.ndarray) -> Match:
         (m, v), size = cavity, cavity.mean.shape[1]
         y = 2.0 * (codes[:, None] == np.arange(size) if size > 1 else codes[:, None]) - 1
         log_z, slope, bend = self.averaged(y * m, v)
@@ -114,7 +116,7 @@ class TwoClassMargin(Margin):
         return Match(log_z.sum(axis=1), freedom.sum(axis=1), sites)
 
 
-class Logistic(TwoClassMargin):
+class Logistic(BinaryLikelihood):
     """γ ~ Logistic(0, 1/C), so P(y | f) = σ(Cyf), which is normalised over y."""
 
     def averaged(self, m: np.ndarray, v: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -125,14 +127,14 @@ class Logistic(TwoClassMargin):
         found = offset + np.log(total), self.C * np.abs((offset < 0) - slope), self.C**2 * bend
         return found[0].reshape(m.shape), found[1].reshape(m.shape), found[2].reshape(m.shape)
 
-    def probabilities(self, scores: Cavity) -> np.ndarray:
+    def probabilities(self, scores: ScoreMoments) -> np.ndarray:
         """Both classes' probabilities, averaged over the score."""
         m = scores.mean[:, 0]
         offset, _, z = self._terms(-np.abs(m), scores.spread[:, 0])
         rarer = np.exp(offset) * SHARES.dot(ndtr(z))
         return np.where((m > 0)[:, None] == [False, True], 1 - rarer[:, None], rarer[:, None])
 
-    def quantiles(self, scores: Cavity, levels: list[float]) -> np.ndarray:
+    def quantiles(self, scores: ScoreMoments, levels: list[float]) -> np.ndarray:
         """Quantiles of each class's probability, with axes (level, row, class)."""
         reach = ndtri(levels)[:, None, None] * np.sqrt(scores.spread)
         return expit(self.C * (scores.mean * [-1, 1] + reach))
@@ -147,7 +149,7 @@ class Logistic(TwoClassMargin):
         return offset, scale, np.maximum((m - 2 * offset) * scale, -35)
 
 
-class Hinge(TwoClassMargin):
+class Hinge(BinaryLikelihood):
     """1 − γ ~ Exp(C), so the factor is exp(−C max(0, 1 − yf)). It is not normalised over y."""
 
     is_likelihood = False

@@ -25,7 +25,7 @@ Part = MEDUpdate | Conditional
 
 
 @dataclass(frozen=True)
-class Subject:
+class Target:
     """Independent parts, each with a NumPyro model, and their classifier, if any.
 
     There is a part for each class where classes are fitted against the rest, and else just one.
@@ -35,7 +35,7 @@ class Subject:
     classifier: StreamingClassifier | None = None
 
     @classmethod
-    def of(cls, model: Any) -> "Subject":
+    def of(cls, model: Any) -> Target:
         match last_step(model)[0]:
             case MEDPosterior() as posterior:
                 return cls([MEDUpdate.of(posterior)])
@@ -43,7 +43,7 @@ class Subject:
                 classifier = copy(classifier)  # the stream may go on
                 return cls(_parts(classifier.state_), classifier)
             case Weights(state, k):
-                if len(parts := _parts(state)) < len(state.belief.mean):
+                if len(parts := _parts(state)) < len(state.posterior.mean):
                     raise ValueError("The classes share one posterior. Pass the classifier itself.")
                 return cls([parts[k]])
             case other:

@@ -18,7 +18,7 @@ from medppl.tables.schema import Schema
 GROWTH = 1.5  # scales and settings are looked at again when the rows have grown by this factor
 
 
-class Context(NamedTuple):
+class Inputs(NamedTuple):
     """`declared` says that the user named the classes, so that no other may join."""
 
     schema: Schema

@@ -1,0 +1,1 @@
+"""P(y | f): the link, its Gaussian averages for EP, and its calibration."""
