@@ -135,15 +135,17 @@ class MEDUpdate:
     def findings(
         self,
         names: Sequence[str],
-        run: Run,
+        run: Run | None,
         tolerance: float,
         level: float,
         rng: np.random.Generator,
     ) -> Findings:
-        """The exact checks, and the moments against NUTS's."""
+        """The exact checks and, given a `run`, the moments against NUTS's."""
         claim = self.posterior
         points = self.reported(self.exact_draws((POINTS,), rng), self.sites, rng)
         rows, hints = med_checks.exact_checks(claim, self.model()[1], points, names, tolerance)
+        if run is None:
+            return Findings(rows, hints)
         draws = self.nuts_draws(run, rng)
         rows += comparisons.judged(med_checks.moment_gaps(claim, draws, names, rng), level)
         rows += comparisons.chain_checks(draws.coordinates, draws.stats["diverging"], LEAST_ESS)

@@ -1,7 +1,7 @@
 """The result of `validate` and `validate_model`, for a terminal and for a notebook."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from html import escape
 from typing import NamedTuple
 
@@ -50,8 +50,8 @@ class Findings(NamedTuple):
 
     rows: list[Check]
     hints: list[str]
-    draws: Draws
-    marginals: Marginals
+    draws: Draws | None = None
+    marginals: Marginals | None = None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -65,8 +65,8 @@ class Report:
     table: pd.DataFrame
     covered: str
     hints: tuple[str, ...]
-    idata: InferenceData
-    marginals: Mapping[Hashable, Marginals]
+    idata: InferenceData | None = None
+    marginals: Mapping[Hashable, Marginals] = field(default_factory=dict)
     log_evidence: float | None = None
 
     @property

@@ -28,6 +28,7 @@ def validate(
     precision: Any = None,
     alpha: Any = None,
     intercept: float | None = None,
+    mcmc: bool = True,
     tolerance: float | None = None,
     draws: int | None = None,
     warmup: int = 200,
@@ -48,6 +49,7 @@ def validate(
         each link of a stream; a fitted classifier; or a Pipeline that ends in one.
     mean, precision, alpha, intercept : your own μ, G, α and b̂ for an MED update, to be checked in
         place of the posterior's. A claimed α also enters the model.
+    mcmc : whether to run NUTS. Without it an MED update gets the exact checks alone. EP has none.
     tolerance : for MED's exact checks, 1e-3 by default; for EP, 0.15 sd in means and 15% in sds.
     draws, warmup, chains : per chain, as for `sample`; 4,000 draws for MED and 1,000 for EP.
     """
@@ -55,10 +57,16 @@ def validate(
     target = Target.of(stream[-1] if stream else posterior)
     first, rng = target.parts[0], np.random.default_rng(seed)
     draws = first.default_draws if draws is None else draws
-    run = Run(checks.count("draws", draws, least=4), warmup, chains, progress)
+    run = Run(checks.count("draws", draws, least=4), warmup, chains, progress) if mcmc else None
     tolerance = first.default_tolerance if tolerance is None else tolerance
     checks.number("tolerance", tolerance, least=0)
-    target.check_size(run, min(first.n_margins, MOST_MARGINS))
+    if run:
+        target.check_size(run, min(first.n_margins, MOST_MARGINS))
+    elif not isinstance(first, MEDUpdate):
+        raise ValueError(
+            "BayesianSVC's posterior is an approximation, so it has no exact check and only NUTS "
+            "can judge it. Leave mcmc=True."
+        )
     if any(value is not None for value in (mean, precision, alpha, intercept)):
         if stream or len(target.parts) > 1 or not isinstance(first, MEDUpdate):
             raise ValueError("Claims need one MED posterior, such as clf.posterior_[k].")
@@ -76,10 +84,10 @@ def validate(
     }
     return Report(
         table_of({k: each.rows for k, each in found.items()}, "class" if by_class else ""),
-        first.covered,
+        first.covered if run else first.covered.replace("exactly and against NUTS", "exactly"),
         tuple(f"Class {k}: {h}" if by_class else h for k, f in found.items() for h in f.hints),
-        _in_arviz(target, [each.draws for each in found.values()], rng),
-        {k: each.marginals for k, each in found.items()},
+        _in_arviz(target, [each.draws for each in found.values() if each.draws], rng),
+        {k: each.marginals for k, each in found.items() if each.marginals},
     )
 
 
@@ -99,15 +107,17 @@ def _stream_report(
     stream: Sequence[MEDPosterior],
     target: Target,
     names: list[str],
-    run: Run,
+    run: Run | None,
     tolerance: float,
     rng: np.random.Generator,
 ) -> Report:
     """Each update and link, by position. It keeps the draws of the first to fail, or the last."""
     updates = {i: MEDUpdate.of(each) for i, each in enumerate(stream) if each.batch}
     rows: dict[Hashable, list[Check]] = {}
-    hints, level, quiet = [], LEVEL / len(updates), replace(run, progress=False)
-    for i in tqdm(updates, "Updates", delay=3, leave=False, disable=not run.progress):
+    hints = []
+    level = LEVEL / len(updates)
+    quiet = replace(run, progress=False) if run else None
+    for i in tqdm(updates, "Updates", delay=3, leave=False, disable=not (run and run.progress)):
         found = updates[i].findings(names, quiet, tolerance, level, rng)
         if all(row.passed for each in rows.values() for row in each):
             shown, kept = i, found
@@ -116,15 +126,20 @@ def _stream_report(
         hints += [f"Update {i} did not start from entry {i - 1}." for x in links if not x.passed]
         hints += [f"Update {i}: {hint}" for hint in found.hints]
     covered = (
-        f"{len(updates)} updates, exactly and against NUTS, and {len(stream) - 1} links. The first "
-        f"one's prior is taken as given. The draws and plots are of update {shown}."
+        f"{len(updates)} updates, {'exactly and against NUTS' if run else 'exactly'}, and "
+        f"{len(stream) - 1} links. The first one's prior is taken as given."
     )
+    if kept.draws is None or kept.marginals is None:
+        return Report(table_of(rows, "update"), covered, tuple(hints))
+    covered += f" The draws and plots are of update {shown}."
     idata = _in_arviz(replace(target, parts=[updates[shown]]), [kept.draws], rng)
     return Report(table_of(rows, "update"), covered, tuple(hints), idata, {None: kept.marginals})
 
 
 def _in_arviz(target: Target, found: list[Draws], rng: np.random.Generator) -> InferenceData:
     """NUTS's own draws. Classes that had different rows' margins sampled share no axis for γ."""
+    if not found:
+        return None
     each = [part.reported(d, (), rng) for part, d in zip(target.parts, found, strict=True)]
     rows = found[0].margin_rows
     if len(rows) and all(np.array_equal(draws.margin_rows, rows) for draws in found):

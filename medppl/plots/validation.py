@@ -19,6 +19,8 @@ def densities(report: Report, *, count: int = 6, label: Any = None, ax: Axes | N
     picks one; by default it is the one that fits worst.
     """
     options = list(report.marginals)
+    if not options:
+        raise ValueError("This report has no draws to plot. Validate again with mcmc=True.")
     if label is not None and options != [None]:
         if label not in options:
             raise ValueError(f"label must be one of {options}; got {label!r}.")
