@@ -1,5 +1,6 @@
 """The demo: MED checked against NUTS, and then a stream's intervals against the truth."""
 
+import arviz as az
 import numpy as np
 import pandas as pd
 from scipy.special import expit
@@ -7,7 +8,6 @@ from sklearn.datasets import load_breast_cancer
 from sklearn.model_selection import train_test_split
 
 import medppl
-from medppl.inference.containers import import_arviz
 
 
 def med_against_nuts() -> bool:
@@ -22,7 +22,7 @@ def med_against_nuts() -> bool:
     report = medppl.validate(clf)
     print(f"\n{report}\n\nArviZ diagnostics, in the columns' own units:")
     columns = {"feature": list(X.columns[:4])}
-    print(import_arviz().summary(report.idata, var_names=["theta"], coords=columns).to_string())
+    print(az.summary(report.idata, var_names=["theta"], coords=columns).to_string())
     return report.passed
 
 

@@ -1,7 +1,11 @@
 """Data for the tests, and routes to the answers that share no code with the package."""
 
-import cvxpy as cp
+import importlib
+import sys
+from importlib.util import find_spec
+
 import numpy as np
+import pytest
 
 import medppl
 
@@ -25,28 +29,50 @@ def second_update(rng, n=40, p=5, intercept_sd=np.inf, **settings):
     return before, X, y, L, medppl.update(before, X, y, laplacian=L, **{"beta": 0.5} | settings)
 
 
-DUAL_TERMS = {
-    "exponential": lambda a, C: cp.log(1 - a / C),
-    "laplace": lambda a, C: cp.log(1 - a / C) + cp.log(1 + a / C),
-    "gaussian": lambda a, C: -cp.square(a / C) / 2,
-}
+def _skip_reason(library):
+    """Only a Python that has no build of the library may go without it."""
+    if sys.version_info >= (3, 15) and find_spec(library) is None:
+        return f"{library} cannot be installed on Python 3.15 yet"
+    return ""
+
+
+def needs(library):
+    """A mark for a test that needs h5py or cvxpy."""
+    reason = _skip_reason(library)
+    return pytest.mark.skipif(bool(reason), reason=reason)
+
+
+def require(library):
+    """The library, for a helper that needs h5py or cvxpy. Its test is skipped as by `needs`."""
+    reason = _skip_reason(library)
+    if reason:
+        pytest.skip(reason)
+    return importlib.import_module(library)
 
 
 def solve_dual(
     before, X, y, L, C=10.0, beta=0.5, margin="exponential", as_printed=False, tight=True
 ):
     """(μ, G, α, b̂) by cvxpy. `as_printed` puts μ₀ for m in the linear term, as the poster does."""
+    cp = require("cvxpy")
+    dual_terms = {
+        "exponential": lambda a: cp.log(1 - a / C),
+        "laplace": lambda a: cp.log(1 - a / C) + cp.log(1 + a / C),
+        "gaussian": lambda a: -cp.square(a / C) / 2,
+    }
     known = ~np.isnan(y)
     G = before.precision + 2 * beta * X.T @ (L @ X)
     m = np.linalg.solve(G, before.precision @ before.mean)
-    y, Z = y[known], X[known] * y[known, None]
+    y = y[known]
+    Z = X[known] * y[:, None]
     alpha = cp.Variable(len(y), nonneg=True)
     objective = (
         -cp.sum_squares(np.linalg.solve(np.linalg.cholesky(G), Z.T) @ alpha) / 2
         + alpha @ (1 - Z @ (before.mean if as_printed else m))
-        + cp.sum(DUAL_TERMS[margin](alpha, C))
+        + cp.sum(dual_terms[margin](alpha))
     )
-    if flat := np.isinf(before.intercept_sd):
+    flat = np.isinf(before.intercept_sd)
+    if flat:
         constraints = [y @ alpha == 0]
     else:
         constraints = []

@@ -1,5 +1,6 @@
 from dataclasses import replace
 
+import arviz as az
 import jax
 import matplotlib.pyplot as plt
 import numpy as np
@@ -20,9 +21,6 @@ from sklearn.preprocessing import FunctionTransformer
 import medppl
 from medppl.algebra.gaussian import Gaussian
 from medppl.inference import nuts
-from medppl.inference.containers import import_arviz
-
-az = import_arviz()
 
 
 @pytest.mark.parametrize("method", ["nuts", "exact"])
@@ -66,20 +64,17 @@ def test_the_model_works_with_svi(rng):
     assert_allclose(guide.median(fit.params)["theta"], posterior.mean, atol=0.01)
 
 
-def test_arviz_reads_the_draws(rng, tmp_path):
+def test_arviz_reads_the_draws(rng):
     _, X, _, _, posterior = second_update(rng, n=80)
     idata = medppl.sample(posterior, draws=100, X=X[:3], prior=True)
     assert idata["posterior"]["theta"].dims == ("chain", "draw", "feature")
     assert set(idata["prior"].data_vars) == {"theta", "gamma", "lambda", "score"}
     assert len(az.summary(idata, var_names=["theta", "score"])) == 8
     assert {"lp", "tree_depth"} <= set(idata["sample_stats"].data_vars)
-    az.plot_trace(idata)
+    az.plot_trace(idata, var_names=["theta", "b"])
     az.plot_forest(idata, var_names=["theta"])
     az.plot_energy(idata)
     plt.close("all")
-    idata.to_netcdf(str(tmp_path / "draws.nc"))
-    again = az.from_netcdf(str(tmp_path / "draws.nc"))
-    assert_array_equal(again["posterior"]["gamma"], idata["posterior"]["gamma"])
 
 
 def test_seeds_repeat_and_jax_is_left_as_it_was(rng):
@@ -154,7 +149,7 @@ def test_nuts_agrees_with_the_summary_and_the_probabilities(rng, classes):
     assert_allclose(sampled, clf.predict_proba(frame[5:9]), atol=0.006)
 
 
-def test_arviz_compares_and_checks_models_with_a_likelihood(rng, tmp_path):
+def test_arviz_compares_and_checks_models_with_a_likelihood(rng):
     frame, y = trial(rng)
     models = {name: medppl.BayesianSVC().fit(frame[[name]], y) for name in frame}
     extras = {"log_likelihood": True, "posterior_predictive": True}
@@ -171,15 +166,10 @@ def test_arviz_compares_and_checks_models_with_a_likelihood(rng, tmp_path):
     assert_array_equal(idata["observed_data"]["y"], y[1:] == "yes")
     chances = models["dose"].predict_proba(frame[["dose"]])[1:, 1]
     assert_mean(idata["posterior_predictive"]["y"], chances, limit=5.5)
-    if hasattr(az, "psense"):
-        az.plot_ppc_pava(idata)
-        sensitivity = az.psense(idata, group="prior")
-    else:
-        az.plot_ppc(idata, num_pp_samples=5)
-        sensitivity = az.psens(idata, component="prior", var_names=["theta", "b"])
+    az.plot_ppc_pava(idata)
+    sensitivity = az.psense(idata, group="prior")
     plt.close("all")
     assert 0 < float(sensitivity["theta"].max()) < 0.2
-    idata.to_netcdf(str(tmp_path / "draws.nc"))
 
 
 @pytest.mark.parametrize(

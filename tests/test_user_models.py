@@ -1,3 +1,4 @@
+import arviz as az
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,7 +11,6 @@ from numpyro.infer.util import log_density
 from scipy import stats
 
 import medppl
-from medppl.inference.containers import import_arviz
 from medppl.models import hinge_factor, margin_factor, smoothness_factor
 
 SHORT = {"draws": 400, "warmup": 200}
@@ -36,7 +36,7 @@ def test_observed_sites_are_kept_for_loo_and_factors_are_not(rng):
     assert_array_equal(idata["observed_data"]["y"], y)
     assert list(idata["log_likelihood"].data_vars) == ["y"]
     assert_allclose(idata["log_likelihood"]["y"], stats.norm.logpdf(y, slope[..., None] * x))
-    assert import_arviz().loo(idata, pointwise=True).pareto_k.max() < 0.7
+    assert az.loo(idata, pointwise=True).pareto_k.max() < 0.7
 
 
 def test_new_data_numbers_and_closures_are_seen_without_compiling(rng, caplog):

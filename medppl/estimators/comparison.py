@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from medppl.estimators.base import StreamingClassifier
-from medppl.estimators.predictor import last_step
+from medppl.estimators.pipelines import last_step
 from medppl.stream.conditioned import Conditioned
 from medppl.tables.labels import as_list
 

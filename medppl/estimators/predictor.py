@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 from sklearn.exceptions import NotFittedError
-from sklearn.pipeline import Pipeline
 from sklearn.utils import ClassifierTags, InputTags, Tags, TargetTags
 
 from medppl import checks
@@ -122,14 +121,6 @@ class Predictor(ABC):
                 f"{what} need a likelihood, which neither MED nor the hinge has. Use BayesianSVC "
                 'with its default, margin="logistic".'
             )
-
-
-def last_step(model: Any, X: Any = None) -> tuple[Any, Any]:
-    """The estimator that ends a Pipeline, with X as it reaches it; any other model as it is."""
-    while isinstance(model, Pipeline):
-        X = X if X is None or len(model) == 1 else model[:-1].transform(X)
-        model = model[-1]
-    return model, X
 
 
 def read_weights(X: Any, sample_weight: Any, n_rows: int) -> np.ndarray:

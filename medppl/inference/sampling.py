@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from medppl import checks
-from medppl.estimators.predictor import last_step
+from medppl.estimators.pipelines import last_step
 from medppl.features.kernels import Rows, dense
 from medppl.inference import predictive
 from medppl.inference.conditional import Conditional
@@ -104,7 +104,7 @@ def sample(
             groups["posterior_predictive"] = {"y": predictive.labels(problem, weights, rng)}
     # An index that repeats, as over the batches of a stream, names no row: positions serve instead.
     unique = {dim: x for dim, x in coords.items() if x is not None and pd.Index(x).is_unique}
-    return target.to_arviz(groups, "gamma" if var_names is None else "", **unique)
+    return target.to_arviz(groups, **unique)
 
 
 def get_model(

@@ -9,7 +9,7 @@ import numpy as np
 
 from medppl import checks
 from medppl.estimators.base import StreamingClassifier
-from medppl.estimators.predictor import last_step
+from medppl.estimators.pipelines import last_step
 from medppl.estimators.weights import Weights
 from medppl.features.kernels import Rows
 from medppl.inference.conditional import Conditional
@@ -93,9 +93,7 @@ class Target:
             sites["theta"], sites["b"] = weights[..., :-1], weights[..., -1]
         return sites
 
-    def to_arviz(
-        self, groups: dict[str, Sites], aside: str = "gamma", **coords: Any
-    ) -> InferenceData:
+    def to_arviz(self, groups: dict[str, Sites], **coords: Any) -> InferenceData:
         """The groups in ArviZ's container, with named dims and coords."""
         each = ("class",) if self.n_scores > 1 else ()
         axis = "basis" if self.classifier and not self._linear_state else "feature"
@@ -111,7 +109,7 @@ class Target:
         coords[axis] = self.coordinate_names
         if self.classifier:
             coords["class"] = self.classifier.classes_
-        return to_arviz(groups, dims, coords, aside)
+        return to_arviz(groups, dims, coords)
 
     @property
     def _linear_state(self) -> State | None:

@@ -8,7 +8,7 @@ from scipy.stats import norm
 
 from medppl.adaptation.adapted import AdaptedClassifier
 from medppl.adaptation.reference import Reference
-from medppl.estimators.predictor import last_step
+from medppl.estimators.pipelines import last_step
 from medppl.plots.style import BLUE, GREY, ORANGE, axes, finish, score_column
 
 

@@ -9,7 +9,8 @@ from scipy.special import ndtri
 
 from medppl import checks
 from medppl.estimators.base import StreamingClassifier
-from medppl.estimators.predictor import Predictor, last_step
+from medppl.estimators.pipelines import last_step
+from medppl.estimators.predictor import Predictor
 from medppl.likelihoods.binary import ScoreMoments
 from medppl.plots.slices import NUMBERS, Slices
 from medppl.plots.style import GREY, MARKERS, axes, colour, finish, literal, score_column

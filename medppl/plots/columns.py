@@ -10,7 +10,7 @@ from matplotlib.dates import ConciseDateFormatter
 from matplotlib.ticker import LogLocator
 
 from medppl import checks
-from medppl.estimators.predictor import last_step
+from medppl.estimators.pipelines import last_step
 from medppl.plots.slices import NUMBERS, TIMES, Slices
 from medppl.plots.style import (
     BLUE,

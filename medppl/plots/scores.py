@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from scipy.stats import beta
 
 from medppl import checks
-from medppl.estimators.predictor import last_step
+from medppl.estimators.pipelines import last_step
 from medppl.plots.style import BLUE, GREY, axes, class_name, finish
 from medppl.tables import labels
 

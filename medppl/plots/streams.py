@@ -9,7 +9,7 @@ from matplotlib.ticker import MaxNLocator
 from scipy.special import ndtri
 
 from medppl import checks
-from medppl.estimators.predictor import last_step
+from medppl.estimators.pipelines import last_step
 from medppl.plots.style import (
     BLUE,
     VERMILION,
