@@ -17,7 +17,8 @@ def med_against_nuts() -> bool:
     print("batch  labelled  test accuracy")
     clf = medppl.MEDClassifier(beta=0.01, warmup_rows=0)
     for number, (rows, labels) in enumerate(medppl.datasets.batches(X, y, 80, 0.25), start=1):
-        accuracy = clf.partial_fit(rows, labels, classes=[0, 1]).score(X_test, y_test)
+        clf.partial_fit(rows, labels, classes=[0, 1])
+        accuracy = clf.score(X_test, y_test)
         print(f"{number:5}  {labels.count():8}  {accuracy:13.3f}", flush=True)
     report = medppl.validate(clf)
     print(f"\n{report}\n\nArviZ diagnostics, in the columns' own units:")
@@ -29,7 +30,8 @@ def med_against_nuts() -> bool:
 def simulated_patients(rng: np.random.Generator, n: int) -> tuple[pd.DataFrame, np.ndarray]:
     """Patients and their true risks. Age adds 0.05 a year to the log odds, and treatment −0.7."""
     frame = pd.DataFrame({"age": rng.normal(60, 10, n), "arm": rng.choice(["control", "drug"], n)})
-    return frame, expit(0.05 * frame["age"] - 0.7 * (frame["arm"] == "drug") - 4.5).to_numpy()
+    log_odds = 0.05 * frame["age"] - 0.7 * (frame["arm"] == "drug") - 4.5
+    return frame, expit(log_odds.to_numpy())
 
 
 def intervals_against_the_truth(n_streams: int = 50) -> None:
@@ -41,13 +43,13 @@ def intervals_against_the_truth(n_streams: int = 50) -> None:
     streams = [medppl.BayesianSVC() for _ in range(n_streams)]
     print(" rows  interval's width  coverage")
     for size in (200, 300, 500, 1000, 2000):
-        widths, held = [], []
+        widths = []
+        held = []
         for clf in streams:
-            (frame, risk), (new, truth) = (
-                simulated_patients(rng, size),
-                simulated_patients(rng, 100),
-            )
-            lower, upper = clf.partial_fit(frame, rng.random(size) < risk).predict_interval(new)
+            frame, risk = simulated_patients(rng, size)
+            new, truth = simulated_patients(rng, 100)
+            clf.partial_fit(frame, rng.random(size) < risk)
+            lower, upper = clf.predict_interval(new)
             widths.append(upper[:, 1] - lower[:, 1])
             held.append((lower[:, 1] < truth) & (truth < upper[:, 1]))
         print(f"{clf.history_.n_rows.sum():5}  {np.mean(widths):16.3f}  {np.mean(held):8.0%}")

@@ -4,6 +4,7 @@ import enum
 import numpy as np
 import pandas as pd
 import polars as pl
+import pyarrow as pa
 import pytest
 from numpy.testing import assert_array_equal
 from sklearn.metrics import roc_auc_score
@@ -168,3 +169,61 @@ def test_named_scorers_work_or_the_folds_say_why_not(rng):
             BayesianSVC(), rows, readable, cv=LabelledKFold(2), scoring="roc_auc"
         )
         assert scores.min() > 0.9
+
+
+def arrow_backed(array):
+    return pd.Series(pd.arrays.ArrowExtensionArray(array))
+
+
+GRADES = ["mild", "grave", "fatal"]
+ORDERED = pa.DictionaryArray.from_arrays(pattern(1, 0, None), GRADES, ordered=True)
+ENUM = pl.Series("y", pattern("grave", "mild", None), pl.Enum(GRADES))
+
+
+@pytest.mark.parametrize(
+    "y",
+    [
+        pd.Categorical(ENUM.to_list(), GRADES),
+        pd.Series(pd.Categorical(ENUM.to_list(), GRADES, ordered=True)),
+        pd.DataFrame({"y": pd.Categorical(ENUM.to_list(), GRADES)}),
+        ENUM,
+        ENUM.to_frame(),
+        ENUM.to_frame().lazy(),
+        ORDERED,
+        pa.chunked_array([ORDERED]),
+        pa.table({"y": ORDERED}),
+        arrow_backed(ORDERED),
+    ],
+    ids=lambda y: type(y).__name__,
+)
+def test_a_type_can_declare_the_order_of_the_classes(y):
+    assert labels.declared_order(y) == GRADES
+    codes, found = labels.read_labels(y)
+    assert (codes.tolist(), found) == (pattern(0, 1, -1), ["grave", "mild"])
+
+
+def test_an_enum_declares_an_order_and_plain_labels_do_not():
+    Stage = enum.StrEnum("Stage", GRADES)
+    members = pattern(Stage.grave, Stage.mild, None)
+    for y in (members, np.array(members), pd.Series(members, dtype=object)):
+        assert labels.declared_order(y) == list(Stage)
+    words = ENUM.to_list()
+    unordered = pa.array(words).dictionary_encode()
+    for y in (words, pd.Series(words), ENUM.cast(pl.Categorical), unordered, np.arange(3), [None]):
+        assert labels.declared_order(y) is None
+
+
+@pytest.mark.parametrize(
+    ("y", "classes"),
+    [
+        (pl.Series(pattern(1, 2, None), dtype=pl.Int128), [1, 2]),
+        (pl.Series(pattern(1, 2, None), dtype=pl.Int128).to_frame(), [1, 2]),
+        (pa.array(pattern("a", "b", None), pa.string_view()), ["a", "b"]),
+        (arrow_backed(pa.array(pattern("a", "b", None), pa.string_view())), ["a", "b"]),
+        (arrow_backed(pa.array(pattern(7, 9, None)).dictionary_encode()), [7, 9]),
+    ],
+)
+def test_newer_types_hold_labels(y, classes):
+    clf = BayesianSVC().fit(X, y)
+    assert repr(clf.classes_.tolist()) == repr(classes)
+    assert clf.score(X, y) == 1

@@ -28,7 +28,9 @@ FRAMES = {
     "arrow-backed": lambda cells: pa.table(cells).to_pandas(types_mapper=pd.ArrowDtype),
     "objects": lambda cells: pd.DataFrame(cells, dtype=object),
     "polars": pl.DataFrame,
+    "lazy": pl.LazyFrame,
     "pyarrow": pa.table,
+    "record batch": pa.record_batch,
 }
 
 
@@ -195,3 +197,56 @@ def test_an_index_in_another_order_is_refused():
     for paired in (y.loc[X.index], y.to_numpy(), y.reset_index(drop=True), None):
         check_aligned(X, paired, "y")
     assert (row_labels(X).tolist(), row_labels(X.to_numpy())) == ([7, 8, 9], None)
+
+
+def arrow_backed(table):
+    return table.to_pandas(types_mapper=pd.ArrowDtype)
+
+
+@pytest.mark.parametrize("frame", [pa.table, arrow_backed], ids=["pyarrow", "arrow-backed"])
+@pytest.mark.parametrize(
+    "declared",
+    [
+        pa.array([30, 10, 20]),
+        pa.array(["low", "mid", "high"]),
+        pa.array(["low", "mid", "high"], pa.string_view()),
+    ],
+    ids=["numbers", "string", "string_view"],
+)
+def test_an_arrow_dictionary_is_a_category_in_its_own_order(frame, declared):
+    chunks = [pa.DictionaryArray.from_arrays(codes, declared) for codes in ([2, None], [0, 1, 2])]
+    X = frame(pa.table({"c": pa.chunked_array(chunks)}))
+    schema = Schema.of(X)
+    assert shown(schema.categories[0]) == declared.to_pylist()
+    assert_array_equal(schema.read(X)[:, 0], [0, NAN, 1, 2, 0])
+
+
+@pytest.mark.parametrize("frame", [pa.table, arrow_backed], ids=["pyarrow", "arrow-backed"])
+def test_arrow_views_and_runs_are_read_as_their_values(frame):
+    words = pa.array(["b", None, "a"], pa.string_view())
+    runs = pa.RunEndEncodedArray.from_arrays([2, 3], [5, None])
+    X = frame(pa.table({"words": words, "runs": runs}))
+    assert_array_equal(Schema.of(X).read(X), [[0, 5], [NAN, 5], [1, NAN]])
+
+
+@pytest.mark.parametrize("dtype", [pl.Int128, pl.UInt128])
+def test_integers_of_128_bits_are_numbers(dtype):
+    X = pl.DataFrame({"c": pl.Series([2**100, None, 3], dtype=dtype)})
+    assert_array_equal(Schema.of(X).read(X)[:, 0], [2.0**100, NAN, 3])
+
+
+@pytest.mark.parametrize("blank", ["", " ", "\t", "\xa0"])
+@pytest.mark.parametrize("frame", [pd.DataFrame, pl.DataFrame, pa.table])
+def test_blank_text_among_numbers_is_a_gap(frame, blank):
+    X = frame({"bill": ["10.5", blank, " -3", "2e3", None], "visits": ["0", "1", blank, "1", "2"]})
+    schema = Schema.of(X)
+    assert not schema.categories
+    assert_array_equal(schema.read(X).T, [[10.5, NAN, -3, 2000, NAN], [0, 1, NAN, 1, 2]])
+    assert_array_equal(schema.read(X[:1]), [[10.5, 0]])  # still text, but with no blank
+
+
+def test_a_blank_makes_no_numbers_of_levels():
+    for X in (column(["1", "2", " "], "category"), column(["01", "02", " "])):
+        assert len(Schema.of(X).categories[0].levels) == 2
+    scale = Schema.of(column(["3+", "0", "1"]))
+    assert_array_equal(scale.extended(column(["1", " ", "0"]))[1][:, 0], [2, NAN, 1])

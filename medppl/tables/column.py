@@ -1,9 +1,11 @@
 """One column of a table: its kind, its levels, and its cells as floats."""
 
 import datetime as dt
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from functools import cached_property
+from itertools import compress
 from numbers import Real
 from typing import Any, Literal, NoReturn
 
@@ -18,12 +20,16 @@ type Kind = Literal["number", "time", "category"]
 
 @dataclass(frozen=True)
 class Content:
-    """A batch's cells. Those of a category are positions in `levels`; all gaps have no kind."""
+    """A batch's cells. Those of a category are positions in `levels`; all gaps have no kind.
+
+    `blanks` holds the blank texts that were read as gaps.
+    """
 
     kind: Kind | None
     values: np.ndarray
     levels: tuple[Any, ...] = ()
     declared: tuple[Any, ...] | None = None
+    blanks: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, cells: Cells, name: Any) -> Content:
@@ -31,9 +37,11 @@ class Content:
         if cells.dtype.kind == "c":
             raise ValueError(f"Complex data not supported: column {name!r} of X.")
         if cells.dtype.kind in "biufmM":
-            timed = cells.dtype.kind in "mM"
-            values = _days(cells) if timed else np.asarray(cells, dtype=float)
-            return cls(None if np.isnan(values).all() else "time" if timed else "number", values)
+            is_time = cells.dtype.kind in "mM"
+            values = _days(cells) if is_time else np.asarray(cells, dtype=float)
+            if np.isnan(values).all():
+                return cls(None, values)
+            return cls("time" if is_time else "number", values)
         try:
             codes, uniques = pd.factorize(cells)
         except TypeError as error:
@@ -41,13 +49,14 @@ class Content:
                 f"Column {name!r} of X has a cell that is not one value ({error}): each argument "
                 "must be a string, a date or a number."
             ) from None
-        found = uniques.tolist()
-        real = np.array([not (isinstance(x, str) and not x.strip()) for x in found], dtype=bool)
-        found = [x for x, kept in zip(found, real, strict=True) if kept]
+        distinct = uniques.tolist()
+        is_filled = np.array([not text.is_blank(x) for x in distinct], dtype=bool)
+        found = list(compress(distinct, is_filled))
+        blanks = tuple(map(str, compress(distinct, ~is_filled)))
 
-        def spread(values: Any) -> np.ndarray:
-            table = np.full(len(real) + 1, np.nan)
-            table[:-1][real] = values
+        def by_row(values: Any) -> np.ndarray:
+            table = np.full(len(distinct) + 1, np.nan)  # the last is for the code −1
+            table[:-1][is_filled] = values
             return table[codes]
 
         def all_are(*types: type) -> bool:
@@ -55,16 +64,28 @@ class Content:
 
         declared = None
         if not found:
-            return cls(None, spread([]))
+            return cls(None, by_row([]))
         if isinstance(cells, pd.Categorical):
             declared = tuple(map(_plain, cells.categories.tolist()))
         elif all_are(dt.date, np.datetime64):
-            return cls("time", spread(_days(pd.to_datetime(found, utc=True).tz_convert(None))))
+            moments = pd.to_datetime(found, utc=True).tz_convert(None)
+            return cls("time", by_row(_days(moments)))
         elif all_are(dt.timedelta, np.timedelta64):
-            return cls("time", spread(_days(pd.to_timedelta(found))))
+            return cls("time", by_row(_days(pd.to_timedelta(found))))
         elif all_are(Real, Decimal, np.bool_):
-            return cls("number", spread(np.array(found, dtype=float)))
-        return cls("category", spread(range(len(found))), tuple(map(_plain, found)), declared)
+            return cls("number", by_row(np.array(found, dtype=float)))
+        levels = tuple(map(_plain, found))
+        return cls("category", by_row(range(len(levels))), levels, declared, blanks)
+
+    @property
+    def first_kind(self) -> Kind | None:
+        """The kind of a column that starts with these cells.
+
+        One blank cell makes a file's reader take a whole column of numbers as text.
+        """
+        if self.blanks and self.declared is None and all(map(text.is_plain_number, self.levels)):
+            return "number"
+        return self.kind
 
 
 @dataclass(frozen=True)
@@ -99,32 +120,40 @@ class Column:
         if self.kind != "category" or content.kind is None:
             return self
         content = self._as_levels(content)
-        new, declared = self._unseen(content), self.declared
+        new = self._unseen(content)
+        declared = self.declared
         if content.declared is not None:
             declared = _merged(declared or (), content.declared)
         if new and declared is None:
-            n_rows = np.count_nonzero(~np.isnan(content.values))
-            if doubt := text.doubt(self.levels + new, len(new), int(n_rows)):
+            n_rows = int(np.count_nonzero(~np.isnan(content.values)))
+            doubt = text.doubt(self.name, self.levels + new, content.blanks, len(new), n_rows)
+            if doubt:
                 self._refuse(doubt)
+        self._refuse_twins(new, content)
         if not new and declared == self.declared:
             return self
         return replace(self, levels=self.levels + new, declared=declared)
 
     def read(self, content: Content) -> np.ndarray:
         """The cells as floats, with NaN for a gap and −1 for a level that has not been seen."""
-        if content.kind is None or content.kind == self.kind != "category":
+        if content.kind is None:
             return content.values
         if self.kind == "category":
             content = self._as_levels(content)
-            self._unseen(content)
-            values = [self.code(level) for level in content.levels]
-        elif self.kind == "number" and content.kind == "category":
-            values = list(content.levels)
-            if not all(isinstance(value, Real) for value in values):
-                self._refuse(f"held numbers before, and now {text.numbers_as_text(values)}")
-        else:
-            self._refuse_kind(content)
-        return np.array([*values, np.nan])[np.nan_to_num(content.values, nan=-1).astype(int)]
+            self._refuse_twins(self._unseen(content), content)
+            return _looked_up([self.code(level) for level in content.levels], content.values)
+        if content.kind == self.kind:
+            return content.values
+        if self.kind == "number" and content.kind == "category":
+            return _looked_up(self._as_numbers(content), content.values)
+        self._refuse_kind(content)
+
+    def _as_numbers(self, content: Content) -> list[float]:
+        """The levels of cells that should be numbers. A blank in another row may make them text."""
+        if not all(isinstance(x, Real) or text.is_plain_number(x) for x in content.levels):
+            cause = text.numbers_as_text(self.name, content.levels, content.blanks)
+            self._refuse(f"held numbers before, and now {cause}")
+        return [float(level) for level in content.levels]
 
     def _as_levels(self, content: Content) -> Content:
         """A file in which the levels 0, 1, 2, 3+ happen to lack 3+ is read as numbers."""
@@ -144,16 +173,20 @@ class Column:
         return Content("category", np.where(codes < 0, np.nan, codes), tuple(levels))
 
     def _unseen(self, content: Content) -> tuple[Any, ...]:
-        """The new levels, refused if one looks like another spelling of a level."""
         unseen = {text.spelling(x): x for x in content.levels if self.code(x) < 0}
-        for pair in text.twins(self.levels, unseen.values()) if unseen else ():
+        return tuple(unseen.values())
+
+    def _refuse_twins(self, new: tuple[Any, ...], content: Content) -> None:
+        """Refuse a new level that looks like another spelling of a level."""
+        if not new:
+            return
+        for pair in text.twins(self.levels, new):
             if not set(pair) <= set(content.declared or ()):
                 self._refuse(
                     f"has the levels {pair[0]!r} and {pair[1]!r}, which differ only in case, "
                     "spaces or how they were typed. Spell them alike, or give it a categorical "
                     "dtype that declares both."
                 )
-        return tuple(unseen.values())
 
     def _refuse_kind(self, content: Content) -> NoReturn:
         words = {"number": "numbers", "time": "dates or durations", "category": "text or levels"}
@@ -161,6 +194,12 @@ class Column:
 
     def _refuse(self, cause: str) -> NoReturn:
         raise ValueError(f"Column {self.name!r} of X {cause}")
+
+
+def _looked_up(values: Sequence[float], codes: np.ndarray) -> np.ndarray:
+    """Each code's value. The code of a gap is NaN, and so is its value."""
+    places = np.nan_to_num(codes, nan=-1).astype(int)
+    return np.array([*values, np.nan])[places]
 
 
 def _days(times: Any) -> np.ndarray:

@@ -47,7 +47,8 @@ class LabelledKFold(BaseCrossValidator):
             )
         folds = StratifiedKFold(self.n_splits, shuffle=self.shuffle, random_state=self.random_state)
         for _, test in folds.split(labelled, codes[labelled]):
-            yield np.delete(np.arange(len(codes)), labelled[test]), labelled[test]
+            test_rows = labelled[test]
+            yield np.delete(np.arange(len(codes)), test_rows), test_rows
 
     def get_n_splits(self, X: Any = None, y: Any = None, groups: Any = None) -> int:
         """The number of folds."""

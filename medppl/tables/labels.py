@@ -11,10 +11,10 @@ import pandas as pd
 from sklearn.utils.validation import column_or_1d
 
 from medppl.tables import text
-from medppl.tables.frames import check_aligned
+from medppl.tables.frames import check_aligned, declared_categories, only_column
 
 MOST_CLASSES = 1000  # unless they are declared
-SHORT = 128
+SHORT = 128  # up to this many labels, plain Python reads them faster than pandas
 
 
 def read_labels(y: Any, unlabeled: Any = "auto") -> tuple[np.ndarray, list[Any]]:
@@ -45,6 +45,21 @@ def labels_of(X: Any, n_rows: int, y: Any, unlabeled: Any) -> tuple[np.ndarray, 
     return codes, found
 
 
+def declared_order(y: Any) -> list[Any] | None:
+    """The order in which y's type declares its classes, or None if it declares none.
+
+    That type is a pandas Categorical, a Polars Enum, an ordered Arrow dictionary or a Python enum.
+    The list may hold values that are no class, so find the classes in it with `positions`.
+    """
+    y = only_column(y)
+    categories = declared_categories(y)
+    if categories is not None:
+        return categories
+    if isinstance(y, list | tuple) or getattr(y, "dtype", None) == np.dtype(object):
+        return _enum_members(read_labels(y)[1])
+    return None
+
+
 def as_list(labels: np.ndarray) -> list[Any]:
     """Like `tolist`, which would turn dates in nanoseconds into integers."""
     return list(labels) if labels.dtype.kind in "mM" else labels.tolist()
@@ -59,7 +74,8 @@ def find_classes(
     """
     if not declared:
         _refuse_ids(labels, len(labels), n_labelled)
-    if doubt := _phantom(labels, [], unlabeled):
+    doubt = _phantom(labels, [], unlabeled)
+    if doubt:
         if not declared:
             raise ValueError(doubt)
         warnings.warn(doubt, stacklevel=4)
@@ -77,12 +93,13 @@ def joined(
     classes: np.ndarray, labels: list[Any], unlabeled: Any, n_labelled: int | None = None
 ) -> np.ndarray:
     """The sorted classes with a batch's new ones; `classes` itself if there are none."""
-    new = [x for x, place in zip(labels, positions(labels, classes), strict=True) if place < 0]
+    new = _not_among(labels, classes)
     if not new:
         return classes
     known = as_list(classes)
     _refuse_ids(new, len(known) + len(new), n_labelled)
-    if doubt := _phantom(new, known, unlabeled):
+    doubt = _phantom(new, known, unlabeled)
+    if doubt:
         raise ValueError(doubt)
     if classes.dtype.kind in "iu":  # a gap turns a batch's integers into floats
         new = [int(x) if isinstance(x, float) and x.is_integer() else x for x in new]
@@ -91,8 +108,8 @@ def joined(
 
 def refuse_phantoms(labels: list[Any], classes: np.ndarray, unlabeled: Any) -> None:
     """Refuse test labels beyond the known classes that may stand for "no label" or for a class."""
-    new = [x for x, place in zip(labels, positions(labels, classes), strict=True) if place < 0]
-    if doubt := _phantom(new, as_list(classes), unlabeled):
+    doubt = _phantom(_not_among(labels, classes), as_list(classes), unlabeled)
+    if doubt:
         raise ValueError(doubt)
 
 
@@ -123,7 +140,21 @@ def encode(codes: np.ndarray, labels: list[Any], classes: np.ndarray) -> np.ndar
 
 def signs(codes: np.ndarray, n_classes: int) -> np.ndarray:
     """±1 for one class against the rest: a row per class, or of two classes the second's."""
-    return np.where(codes == np.arange(n_classes)[int(n_classes == 2) :, None], 1.0, -1.0)
+    positives = np.array([1]) if n_classes == 2 else np.arange(n_classes)
+    return np.where(codes == positives[:, None], 1.0, -1.0)
+
+
+def _not_among(labels: list[Any], classes: np.ndarray) -> list[Any]:
+    places = positions(labels, classes)
+    return [label for label, place in zip(labels, places, strict=True) if place < 0]
+
+
+def _enum_members(labels: list[Any]) -> list[Any] | None:
+    """All members of the one enum that the labels come from, if there is one."""
+    kinds = set(map(type, labels))
+    if len(kinds) != 1 or not isinstance(labels[0], Enum):
+        return None
+    return list(dict.fromkeys(kinds.pop().__members__.values()))
 
 
 def _is_auto(unlabeled: Any) -> bool:
@@ -144,13 +175,15 @@ def _factorized(y: Any) -> tuple[np.ndarray, list[Any]]:
     if is_plain and len(y) <= SHORT:
         labels = y if isinstance(y, list) else y.tolist()
         if set(map(type, labels)) <= {str, int, float, bool}:
-            place = {x: k for k, x in enumerate(x for x in dict.fromkeys(labels) if x == x)}
-            return np.array([place.get(x, -1) for x in labels], dtype=np.intp), list(place)
+            found = [x for x in dict.fromkeys(labels) if x == x]  # all but NaN
+            place = {x: k for k, x in enumerate(found)}
+            return np.array([place.get(x, -1) for x in labels], dtype=np.intp), found
     codes, uniques = pd.factorize(_vector(y))
     return codes, as_list(uniques)
 
 
 def _vector(y: Any) -> np.ndarray:
+    y = only_column(y)
     # NumPy would turn a nullable integer or boolean column into floats, and drop a mask.
     if np.ma.isMaskedArray(y) or not isinstance(getattr(y, "dtype", None), np.dtype):
         method = next((m for m in ("to_pylist", "to_list", "tolist") if hasattr(y, m)), None)
@@ -178,16 +211,16 @@ def _sorted(labels: list[Any]) -> np.ndarray:
     numbers = [x for x in labels if isinstance(_key(x), Real | np.bool_)]
     if 0 < len(numbers) < len(labels):
         raise ValueError(f"Unknown label type: y mixes numbers and other values: {labels[:6]}.")
-    if fractional := [x for x in numbers if isinstance(x, float | np.floating) and x % 1 != 0]:
+    fractional = [x for x in numbers if isinstance(x, float | np.floating) and x % 1 != 0]
+    if fractional:
         raise ValueError(f"Unknown label type: continuous. y holds {fractional[0]}, not a class.")
     try:
         labels = sorted(labels, key=_key)
     except TypeError:
-        kind = type(labels[0])
-        if not (issubclass(kind, Enum) and all(type(label) is kind for label in labels)):
+        members = _enum_members(labels)
+        if members is None:
             raise ValueError(f"Unknown label type: {labels[:6]} cannot be sorted.") from None
-        labels = [member for member in kind.__members__.values() if member in labels]
-        labels = list(dict.fromkeys(labels))
+        labels = [member for member in members if member in labels]
     plain = all(type(x) in (str, int, float, bool) or isinstance(x, np.generic) for x in labels)
     return np.array(labels) if plain else np.fromiter(labels, dtype=object)
 
@@ -211,16 +244,31 @@ def _phantom(new: list[Any], known: list[Any], unlabeled: Any) -> str | None:
     if negatives == [-1] and -1 in new:
         suspects.append(-1)
     if suspects and len(labels) > 2 and _is_auto(unlabeled):
+        return _marker_message(suspects)
+    for twin, label in text.twins(known, new):
+        return _twins_message(twin, label, unlabeled)
+    return None
+
+
+def _marker_message(suspects: list[Any]) -> str:
+    if len(suspects) == 1:
         return (
             f"The label {suspects[0]!r} looks like a marker for unlabelled rows. Pass "
             f"unlabeled={suspects[0]!r} if it is one, or unlabeled=None if it is a class."
         )
-    for twin, label in text.twins(known, new):
-        how = "type"
-        if isinstance(twin, str) and isinstance(label, str):
-            how = "spaces" if twin.split() == label.split() else "case or typing"
-        return (
-            f"The labels {twin!r} and {label!r} differ only in {how}. Spell them alike, or pass "
-            "unlabeled=None to keep both as classes."
-        )
-    return None
+    # `unlabeled` names one marker, and would leave the others as classes.
+    return (
+        f"Each of the labels {suspects} looks like a marker for unlabelled rows. Replace those "
+        "that are markers with None, and pass unlabeled=None if any is a class."
+    )
+
+
+def _twins_message(twin: Any, label: Any, unlabeled: Any) -> str:
+    if not (isinstance(twin, str) and isinstance(label, str)):
+        return f"The labels {twin!r} and {label!r} differ only in type. Give all labels one type."
+    how = "spaces" if twin.split() == label.split() else "case or typing"
+    step = "pass" if _is_auto(unlabeled) else f"replace {unlabeled!r} in y with None and pass"
+    return (
+        f"The labels {twin!r} and {label!r} differ only in {how}. Spell them alike, or {step} "
+        "unlabeled=None to keep both as classes."
+    )

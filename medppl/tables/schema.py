@@ -39,7 +39,8 @@ class Schema:
         if names and width == 1 and any(mark in str(names[0]) for mark in ";\t"):
             raise ValueError(f"X has one column, {names[0]!r}. Read its file with another sep=.")
         empty = frozenset(() if sparse.issparse(table) else range(width))
-        return cls(width, names, {}, empty)._taken(table, learn=True)[0]
+        schema, _ = cls(width, names, {}, empty)._taken(table, learn=True)
+        return schema
 
     @cached_property
     def categories(self) -> dict[int, Column]:
@@ -69,14 +70,16 @@ class Schema:
             if names is not None and self.names is not None:
                 order = _order(self.names, names)
                 return [table[j] for j in order] if isinstance(table, list) else table[:, order]
-            if (names or self.names) != tuple(range(len(names or self.names or ()))):
+            known = names or self.names or ()
+            if known != tuple(range(len(known))):  # pandas' default names are positions
                 warnings.warn(
                     f"X {'has' if names else 'does not have valid'} feature names, but the model "
                     f"was fitted with{'out' if names else ''} feature names, so columns are "
                     "matched by position.",
                     stacklevel=5,
                 )
-        if (width := _shape(table)[1]) != self.width:
+        _, width = _shape(table)
+        if width != self.width:
             raise ValueError(
                 f"X has {width} features, but medppl is expecting {self.width} features as input."
             )
@@ -89,7 +92,8 @@ class Schema:
         if isinstance(table, list) or self.typed:
             schema, rows = self._by_column(table if isinstance(table, list) else table.T, learn)
         else:
-            schema, rows = self, table
+            schema = self
+            rows = table
         if learn and schema.empty:
             gaps = () if sparse.issparse(rows) else np.flatnonzero(np.isnan(rows).all(axis=0))
             schema = replace(schema, empty=schema.empty.intersection(map(int, gaps)))
@@ -97,27 +101,32 @@ class Schema:
         return schema, rows
 
     def _by_column(self, columns: Any, learn: bool) -> tuple[Schema, np.ndarray]:
-        rows, typed = np.empty((len(columns[0]), self.width)), dict(self.typed)
+        rows = np.empty((len(columns[0]), self.width))
+        typed = dict(self.typed)
         for j, cells in enumerate(columns):
             column = self.column(j)
             content = Content.of(cells, column.name)
-            if j in self.empty and content.kind is not None:
-                column = replace(column, kind=content.kind)
+            if j in self.empty:
+                column = replace(column, kind=content.first_kind or column.kind)
             if learn and column.kind != "number":
-                column = typed[j] = column.extended(content)
+                column = column.extended(content)
+                typed[j] = column
             rows[:, j] = column.read(content)
-        return self if typed == self.typed else replace(self, typed=typed), rows
+        schema = self if typed == self.typed else replace(self, typed=typed)
+        return schema, rows
 
     def _refuse_infinity(self, rows: Rows) -> None:
         if isinstance(rows, np.ndarray):
             if not np.isinf(rows).any():
                 return
-            (i, j), fault = np.argwhere(np.isinf(rows))[0], "infinity"
+            i, j = np.argwhere(np.isinf(rows))[0]
+            fault = "infinity"
         else:
             if np.isfinite(rows.data).all():
                 return
             entry = np.argmin(np.isfinite(rows.data))
-            i, j = np.searchsorted(rows.indptr, entry, side="right") - 1, rows.indices[entry]
+            i = np.searchsorted(rows.indptr, entry, side="right") - 1
+            j = rows.indices[entry]
             fault = "NaN or infinity, which sparse rows cannot hold,"
         raise ValueError(
             f"X has {fault} at row {i}, column {self.column(int(j)).name!r}. Correct the value, or "
@@ -130,25 +139,25 @@ def _shape(table: Table) -> tuple[int, int]:
 
 
 def _refuse_repeats(names: tuple[Any, ...]) -> None:
-    if repeated := [name for name, n in Counter(map(str, names)).items() if n > 1]:
+    repeated = [name for name, n in Counter(map(str, names)).items() if n > 1]
+    if repeated:
         raise ValueError(f"X has more than one column named {repeated[0]!r}. Rename them.")
 
 
 def _order(fitted: tuple[Any, ...], given: tuple[Any, ...]) -> list[int]:
     """Where each fitted column stands among the given ones. The refusal is scikit-learn's."""
     _refuse_repeats(given)
-    wanted, place = list(map(str, fitted)), {str(name): j for j, name in enumerate(given)}
+    wanted = list(map(str, fitted))
+    place = {str(name): j for j, name in enumerate(given)}
     faults = {
         "unseen at fit time": place.keys() - wanted,
         "seen at fit time, yet now missing": wanted - place.keys(),
     }
     if any(faults.values()):
-        raise ValueError(
-            "The feature names should match those that were passed during fit.\n"
-            + "".join(
-                f"Feature names {fault}:\n" + "".join(f"- {name}\n" for name in sorted(names)[:10])
-                for fault, names in faults.items()
-                if names
-            )
-        )
+        lines = ["The feature names should match those that were passed during fit."]
+        for fault, names in faults.items():
+            if names:
+                lines.append(f"Feature names {fault}:")
+                lines.extend(f"- {name}" for name in sorted(names)[:10])
+        raise ValueError("\n".join(lines) + "\n")
     return [place[name] for name in wanted]
