@@ -4,17 +4,15 @@ import hashlib
 import json
 import math
 import os
-import stat
-import uuid
 import zipfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.lib import format as npy
 from scipy import sparse
+
+from medppl.storage.drafts import replacing
 
 
 def write(path: str | os.PathLike[str], manifest: dict[str, Any]) -> None:
@@ -23,14 +21,15 @@ def write(path: str | os.PathLike[str], manifest: dict[str, Any]) -> None:
 
     def encoded(value: np.ndarray | sparse.csr_array) -> Any:
         if isinstance(value, np.ndarray):
-            return {"array": arrays.setdefault(id(value), (f"{len(arrays)}.npy", value))[0]}
+            name, _ = arrays.setdefault(id(value), (f"{len(arrays)}.npy", value))
+            return {"array": name}
         return {
             "csr": [value.data, value.indices, value.indptr],
             "shape": list(map(int, value.shape)),
         }
 
     text = json.dumps({"format": "medppl", **manifest}, default=encoded)
-    with _replacing(Path(path).resolve()) as file, zipfile.ZipFile(file, "w") as archive:
+    with replacing(Path(path).resolve()) as file, zipfile.ZipFile(file, "w") as archive:
         archive.writestr("manifest.json", text)
         for name, array in arrays.values():
             with archive.open(name, "w", force_zip64=True) as member:
@@ -43,7 +42,8 @@ def read(file: BinaryIO, newest: int) -> dict[str, Any]:
 
     No member is compressed, so memory is bounded by the size of the file.
     """
-    size, archive = file.seek(0, os.SEEK_END), zipfile.ZipFile(file)
+    size = file.seek(0, os.SEEK_END)
+    archive = zipfile.ZipFile(file)
     members = archive.infolist()
     compressed = any(member.compress_type != zipfile.ZIP_STORED for member in members)
     if compressed or sum(max(each.file_size, each.compress_size) for each in members) > size:
@@ -68,35 +68,6 @@ def read(file: BinaryIO, newest: int) -> dict[str, Any]:
         return node
 
     return json.loads(text, object_hook=decoded)
-
-
-@contextmanager
-def _replacing(target: Path) -> Iterator[BinaryIO]:
-    """A draft that takes the target's place once it is whole, so that a failure loses nothing."""
-    old = target.stat() if target.exists() else None
-    draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        # The file holds training rows, so it is never open to more people than the old one was.
-        draft.touch(0o600 if old else 0o666, exist_ok=False)
-        with open(draft, "wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        if old:
-            _copy_permissions(old, draft)
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)
-
-
-def _copy_permissions(old: os.stat_result, draft: Path) -> None:
-    mode = stat.S_IMODE(old.st_mode)
-    if draft.stat().st_gid != old.st_gid:
-        try:
-            os.chown(draft, -1, old.st_gid)
-        except PermissionError:  # so the old group's rights must not pass to ours
-            mode &= ~stat.S_IRWXG
-    draft.chmod(mode)
 
 
 def _array(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> np.ndarray:
