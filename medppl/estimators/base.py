@@ -19,6 +19,7 @@ from sklearn.utils import check_random_state
 from medppl import checks, progress
 from medppl.estimators import summaries
 from medppl.estimators.predictor import Predictor, read_weights
+from medppl.features.encoding import MISSING
 from medppl.features.kernels import Rows, dense
 from medppl.likelihoods.binary import ScoreMoments
 from medppl.settings.options import Options
@@ -69,13 +70,27 @@ class StreamingClassifier(Predictor, ClassifierMixin, BaseEstimator):
 
     @property
     def coef_(self) -> np.ndarray:
-        """A linear model's mean weights in the columns' own units, a row for each score."""
-        return self._linear_weights()[:, :-1]
+        """A linear model's mean weights in the columns' own units, a row for each score.
+
+        The effects of gaps are left to `summary`, so a table of numbers has one weight a column,
+        as scikit-learn's selectors need.
+        """
+        return self._linear_weights()[:, self._in_coef()]
 
     @property
     def coef_names_(self) -> list[str]:
-        """What each column of `coef_` weighs, such as "age", "age[missing]" or "sex[M]"."""
-        return self.state_.features.encoding.names(self.state_.schema)
+        """What each column of `coef_` weighs, such as "age" or "sex[M]"."""
+        names = self.state_.features.encoding.names(self.state_.schema)
+        return [names[j] for j in self._in_coef()]
+
+    @property
+    def feature_importances_(self) -> np.ndarray:
+        """For each column, the sd of the part of the log odds that depends on it."""
+        if self.n_features_in_ > self.state_.inputs.options.widest:
+            raise AttributeError(
+                "feature_importances_ needs a larger max_rank for so many columns."
+            )
+        return summaries.column_relevances(self.state_)
 
     @property
     def intercept_(self) -> np.ndarray:
@@ -122,6 +137,9 @@ class StreamingClassifier(Predictor, ClassifierMixin, BaseEstimator):
     def _quantiles(self, rows: Rows, levels: list[float]) -> np.ndarray:
         state = self.state_
         return state.link.quantiles(state.log_odds(state.scores(rows)), levels)
+
+    def _in_coef(self) -> np.ndarray:
+        return np.flatnonzero(self.state_.features.encoding.level != MISSING)
 
     def _linear_weights(self) -> np.ndarray:
         state = self.state_

@@ -34,17 +34,14 @@ def effects(state: State, tails: list[float]) -> pd.DataFrame:
     return _by_class(state, values, [*encoding.names(state.schema), "intercept"])
 
 
-def relevances(state: State, tails: list[float]) -> pd.DataFrame:
-    """A kernel model's columns, by how far the log odds move when each is shuffled among rows.
-
-    A column with a prior of its own is linear, and has its effect too.
-    """
+def column_relevances(state: State) -> np.ndarray:
+    """How far the log odds move when each column is shuffled among the rows."""
     features, memory, width = state.features, state.inputs.memory, state.schema.width
     if width > state.inputs.options.widest:
         raise ValueError(f"{width:,} columns are too many to shuffle one by one. Raise max_rank.")
     rows = stack([memory.kept.rows, memory.unlabelled])
     count = int(np.clip(1e10 / (width**2 * (features.rank + 1)), 20, SHUFFLED_ROWS))
-    rows = rows[spread_out(len(rows))[:count]]
+    rows = dense(rows[spread_out(rows.shape[0])[:count]])
 
     def log_odds(X: Rows) -> np.ndarray:
         scores = state.mean_scores(X)
@@ -53,8 +50,17 @@ def relevances(state: State, tails: list[float]) -> pd.DataFrame:
 
     plain, other = log_odds(rows), np.random.default_rng(0).permutation(rows)
     moves = (log_odds(np.where(np.arange(width) == j, other, rows)) - plain for j in range(width))
-    names = [state.schema.label(j) for j in range(width)]
-    table = pd.DataFrame({"relevance": [np.sqrt(np.mean(each**2) / 2) for each in moves]}, names)
+    return np.array([np.sqrt(np.mean(each**2) / 2) for each in moves])
+
+
+def relevances(state: State, tails: list[float]) -> pd.DataFrame:
+    """A kernel model's columns by their relevance.
+
+    A column with a prior of its own is linear, and has its effect too.
+    """
+    features = state.features
+    names = [state.schema.label(j) for j in range(state.schema.width)]
+    table = pd.DataFrame({"relevance": column_relevances(state)}, names)
     if len(own := features.explicit):
         picks = np.eye(len(own), features.rank + 1) * features.encoding.weight[own, None]
         labels = np.array(features.encoding.names(state.schema))[own].tolist()
