@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from medppl.inference.user_models import sample_model
     from medppl.inference.validation import validate
     from medppl.loading import load
-    from medppl.med.posterior import prior, update
+    from medppl.med.update import prior, update
     from medppl.models.parzen import parzen_distance, parzen_factor
     from medppl.tables.folds import LabelledKFold
 
@@ -53,10 +53,10 @@ _HOMES = {
     "load": "loading",
     "parzen_distance": "models.parzen",
     "parzen_factor": "models.parzen",
-    "prior": "med.posterior",
+    "prior": "med.update",
     "sample": "inference.sampling",
     "sample_model": "inference.user_models",
-    "update": "med.posterior",
+    "update": "med.update",
     "validate": "inference.validation",
     "validate_model": "inference.claims",
 }

@@ -8,7 +8,7 @@ from helpers import blobs, failures
 
 import medppl
 from medppl.algebra import gaussian
-from medppl.med import batch, margins, posterior, solver
+from medppl.med import batch, margins, posterior, solver, update
 
 Batch, Posterior = batch.Batch, posterior.MEDPosterior
 LAPLACE, GAUSSIAN = {"margin": "laplace"}, {"margin": "gaussian"}
@@ -24,18 +24,24 @@ MUTANTS = [
     (Batch.smooth, "np.sqrt(2 * beta) *", "4 * beta *", "density", {"n": 6, "p": 14}),
     (batch._factor, "cholesky(dense).T", "cholesky(dense)", "density", {"n": 6, "p": 14}),
     (gaussian.Gaussian.shifted, "(pull @ self.root)", "(self.root @ pull)", "density", {}),
-    (posterior.update_each, "theta.mean + design", "theta.mean + 1.01 * design", "density", {}),
-    (posterior.update_each, "(design, theta.mean,", "(design, before.mean,", "slackness", {}),
-    (posterior.update_each, "alpha=frozen(alpha)", "alpha=0.99 * alpha", "density", {}),
-    (posterior.update_each, "theta.mean, b0,", "theta.mean, 0.0,", "label balance", {}),
+    (update.update_each, "theta.mean + design", "theta.mean + 1.01 * design", "density", {}),
+    (update.update_each, "(design, theta.mean,", "(design, before.mean,", "slackness", {}),
+    (update.update_each, "alpha=frozen(alpha)", "alpha=0.99 * alpha", "density", {}),
+    (update.update_each, "theta.mean, b0,", "theta.mean, 0.0,", "label balance", {}),
     (
-        posterior.update_each,
+        update.update_each,
         "MEDPosterior(before.gaussian, b0",
         "MEDPosterior(Gaussian(theta.mean, root), b0",
         "link",
         {},
     ),
-    (posterior._expected_roughness, "+ np.sum(", "+ 0 * np.sum(", "smoothness", {"beta": "solve"}),
+    (
+        Batch.expected_roughness,
+        "np.vdot(root,",
+        "0 * np.vdot(root,",
+        "smoothness",
+        {"beta": "solve"},
+    ),
     (Posterior.lambda_mean.fget, "self.nu - self.beta", "self.nu + self.beta", "density", {}),
     (Posterior.decision_function, "+ self.intercept", "- self.intercept", "margin", {}),
     (solver.solve_margins, "intercept_sd**-2.0", "intercept_sd**-1.0", "label balance", {}),
@@ -49,13 +55,12 @@ MUTANTS = [
 
 
 def checked_stream(rng, n=30, p=4, **settings):
-    """Chains of four draws settle nothing, so only an exact check can give "failed"."""
     stream = [medppl.prior(p, intercept=0.3, intercept_sd=0.5)]
     for _ in range(2):
         X, y = blobs(rng, n, p)
         y[2] = float("nan")
         stream.append(medppl.update(stream[-1], X + 0.5, y, **{"beta": 0.5, "nu": 5.0} | settings))
-    return medppl.validate(stream, draws=4, chains=1)
+    return medppl.validate(stream, mcmc=False)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,6 @@ from medppl import progress
 from medppl.algebra.linalg import (
     add_diagonal,
     frozen,
-    inverse_root,
     invert_lower,
     row_blocks,
     squared_norms,
@@ -17,17 +16,18 @@ from medppl.algebra.linalg import (
 )
 from medppl.features.kernels import Kernel, Rows, stack
 
-# These are shares of k(x, x). The nugget keeps the basis well conditioned in any order of arrival.
-IN_SPAN, WELL_OUTSIDE = 1e-7, 1e-4
-NUGGET = 1e-10
+# These are shares of k(x, x).
+IN_SPAN = 1e-7
+WELL_OUTSIDE = 1e-4
+NUGGET = 1e-10  # keeps the basis well conditioned in any order of arrival
 
 
 @dataclass(frozen=True, eq=False)
 class Basis:
-    """Features φ(x) = k(x, Z) W, for landmarks Z and W = `whitener` with Wᵀ k(Z, Z) W = I.
+    """Nyström features φ(x) = k(x, Z) W, for landmarks Z and W = `whitener`, with Wᵀk(Z, Z)W = I.
 
-    φ(Z) is an incremental pivoted Cholesky factor of the kernel, so θ ~ N(0, I) gives the score
-    the prior covariance k wherever x is in the landmarks' span.
+    θ ~ N(0, I) then gives the score the prior covariance k wherever x is in the landmarks' span.
+    Until the basis is pruned, φ(Z) is an incremental pivoted Cholesky factor of the kernel.
     """
 
     kernel: Kernel
@@ -58,15 +58,20 @@ class Basis:
         """k(x, x) − |φ(x)|², the prior variance that the basis leaves out."""
         return np.maximum(self.kernel.diagonal(X) - squared_norms(features), 0)
 
-    def grown(self, X: Rows, room: int) -> Basis:
-        """The basis with up to `room` of the rows added, the worst represented first."""
+    def grown(self, X: Rows, room: int, tolerance: float = IN_SPAN) -> Basis:
+        """The basis with up to `room` of the rows added, the worst represented first.
+
+        A row is in the span once less than the share `tolerance` of its k(x, x) is missed. The old
+        features stay as they were, and the new ones follow them.
+        """
         if room <= 0 or X.shape[0] == 0:
             return self
-        known, scale = self.features(X), self.kernel.diagonal(X)
+        known = self.features(X)
+        scale = self.kernel.diagonal(X)
         residual = add_diagonal(self.kernel(X, X), NUGGET * scale)
         if self.rank:
             residual -= known @ known.T
-        pivots, lower = _pivoted_cholesky(residual, scale, room)
+        pivots, lower = _pivoted_cholesky(residual, scale, room, tolerance)
         if len(pivots) == 0:
             return self
         corner = invert_lower(lower).T
@@ -78,27 +83,38 @@ class Basis:
     def pruned(self, means: np.ndarray, rank: int) -> tuple[Basis, np.ndarray]:
         """The best `rank` landmarks for the mean scores, and the map Q with θ_new = Qᵀθ.
 
-        `means` has one column for each class. With P = k(Z, Z)⁻¹ and a = Wμ, dropping landmark j
-        moves the mean score there by a_j / P_jj. The least such move goes first, again and again.
+        `means` has one column for each class. Landmark j has the weight W_j θ in the score, so Q's
+        orthonormal columns span what is orthogonal to W's rows for the landmarks that go.
         """
-        inverse, weights = self.whitener @ self.whitener.T, self.whitener @ means
-        diagonal, floor = inverse.diagonal().copy(), 1 / self.kernel.diagonal(self.landmarks)
-        downdates, kept = np.empty((self.rank - rank, self.rank)), np.ones(self.rank, dtype=bool)
-        for step in range(self.rank - rank):
+        dropped = self._least_useful(means, self.rank - rank)
+        kept = np.setdiff1d(np.arange(self.rank), dropped)
+        Q = np.linalg.qr(self.whitener[dropped].T, mode="complete").Q[:, len(dropped) :]
+        return Basis(self.kernel, self.landmarks[kept], self.whitener[kept] @ Q), Q
+
+    def _least_useful(self, means: np.ndarray, count: int) -> np.ndarray:
+        """Backward elimination of `count` landmarks.
+
+        With P = k(Z, Z)⁻¹ and a = Wμ, dropping landmark j moves the mean score there by a_j / P_jj.
+        The least such move goes first, and P and a then take a rank-one downdate.
+        """
+        inverse = self.whitener @ self.whitener.T
+        weights = self.whitener @ means
+        diagonal = inverse.diagonal().copy()
+        floor = 1 / self.kernel.diagonal(self.landmarks)  # no P_jj can be less
+        downdates = np.empty((count, self.rank))
+        kept = np.ones(self.rank, dtype=bool)
+        for step in range(count):
             j = np.argmin(np.where(kept, squared_norms(weights) / diagonal**2, np.inf))
             column = inverse[j] - downdates[:step, j] @ downdates[:step]
             weights = weights - np.outer(column, weights[j] / diagonal[j])
             downdates[step] = column / np.sqrt(diagonal[j])
-            diagonal, kept[j] = np.maximum(diagonal - downdates[step] ** 2, floor), False
-        gram = self.kernel(self.landmarks, self.landmarks)
-        gram = add_diagonal(gram, NUGGET * gram.diagonal())[:, kept]
-        whitener = inverse_root(gram[kept])
-        smaller = Basis(self.kernel, self.landmarks[np.flatnonzero(kept)], whitener)
-        return smaller, self.whitener.T @ gram @ whitener
+            diagonal = np.maximum(diagonal - downdates[step] ** 2, floor)
+            kept[j] = False
+        return np.flatnonzero(~kept)
 
 
 def _pivoted_cholesky(
-    residual: np.ndarray, scale: np.ndarray, room: int
+    residual: np.ndarray, scale: np.ndarray, room: int, tolerance: float
 ) -> tuple[np.ndarray, np.ndarray]:
     """Up to `room` pivots, until every row is in the span, and the Cholesky factor among them."""
     if len(residual) <= room:
@@ -111,8 +127,8 @@ def _pivoted_cholesky(
     pivots: list[int] = []
     for step in range(len(columns)):
         # Single precision makes near ties exact, so that rounding cannot change the choice.
-        j = int(np.argmax(np.where(left > IN_SPAN * scale, left, 0).astype(np.float32)))
-        if left[j] <= IN_SPAN * scale[j]:
+        j = int(np.argmax(np.where(left > tolerance * scale, left, 0).astype(np.float32)))
+        if left[j] <= tolerance * scale[j]:
             break
         columns[step] = (residual[j] - columns[:step, j] @ columns[:step]) / np.sqrt(left[j])
         left -= columns[step] ** 2

@@ -22,7 +22,8 @@ from medppl.med.batch import Batch
 from medppl.med.posterior import MEDPosterior
 from medppl.models import med_model, roughness_matrix
 
-FEW_MARGINS, MOST_MARGINS = 96, 512
+FEW_MARGINS = 96
+MOST_MARGINS = 512
 LEAST_ESS = 2000
 
 
@@ -63,14 +64,16 @@ class MEDUpdate:
 
     def model(self) -> tuple[Callable[..., Any], dict[str, Any]]:
         """`med_model` and its arguments. The closed form's own μ, G and M are not among them."""
-        mean, lower = self.before.mean.copy(), lower_root(self.before.gaussian.root)
+        mean = self.before.mean.copy()
+        lower = lower_root(self.before.gaussian.root)
         with jax.enable_x64(True):  # or NumPyro would round the mean to single precision
             prior = dist.MultivariateNormal(mean, scale_tril=lower)
         return med_model, self._arguments(self.batch.X) | {"theta_prior": jax.device_get(prior)}
 
     def exact_draws(self, shape: tuple[int, ...], rng: np.random.Generator) -> Draws:
         """Independent draws of θ, b and λ from the closed form."""
-        posterior, root = self.posterior, self.posterior.gaussian.root
+        posterior = self.posterior
+        root = self.posterior.gaussian.root
         theta = posterior.mean + rng.normal(size=(*shape, len(root))) @ root.T
         b = rng.normal(posterior.intercept, intercept_sd(posterior), shape)
         return Draws(
@@ -86,7 +89,8 @@ class MEDUpdate:
 
         It moves θ within the span of the batch's rows, and up to MOST_MARGINS margins.
         """
-        posterior, batch = self.posterior, self.batch
+        posterior = self.posterior
+        batch = self.batch
         seen = batch.X[batch.labelled | (posterior.beta > 0)]
         span = Span.of(self.before.gaussian, seen, [self.guess.root])
         arguments = self._arguments(span.rows(batch.X)) | {"theta_prior": span.distribution()}
@@ -94,14 +98,15 @@ class MEDUpdate:
 
         rows = np.sort(np.lexsort((rng.random(len(y)), alpha == 0))[:MOST_MARGINS])
         n = FEW_MARGINS if len(y) <= FEW_MARGINS else MOST_MARGINS
-        arguments["X"], arguments["alpha"] = padded(X[rows], n, span.size), padded(alpha[rows], n)
+        arguments["X"] = padded(X[rows], n, span.size)
+        arguments["alpha"] = padded(alpha[rows], n)
         arguments["y"] = padded(y[rows], n, fill=1)
         # The margin factor is linear, so the rows whose γ is left out add up to one term.
         alpha[rows] = 0
         sd = np.sqrt(self.guess.score_variance(span.readers[: span.rank]))
         data = {
             "arguments": arguments,
-            "pull": {"theta": (y * alpha) @ X, "b": y @ alpha},
+            "left_out": {"theta": (y * alpha) @ X, "b": y @ alpha},
             "theta": (span.readers @ self.guess.mean, padded(sd, span.size, fill=1)),
             "b": (posterior.intercept, intercept_sd(posterior)),
         }
@@ -124,9 +129,11 @@ class MEDUpdate:
         """The sites, with γ for every labelled row if it is wanted: the rest are independent."""
         sites = {name: x for name, x in draws.sites.items() if name != "gamma"}
         if "gamma" in wanted and self.n_margins:
-            shape, alpha = sites["lambda"].shape, self.posterior.alpha
+            shape = sites["lambda"].shape
+            alpha = self.posterior.alpha
             sites["gamma"] = np.empty((*shape, len(alpha)))
-            if len(rest := np.setdiff1d(np.arange(len(alpha)), draws.margin_rows)):
+            rest = np.setdiff1d(np.arange(len(alpha)), draws.margin_rows)
+            if len(rest):
                 margins = self.posterior.margin_prior.posterior(alpha[rest])
                 sites["gamma"][..., rest] = margins.rvs((*shape, len(rest)), rng)
             sites["gamma"][..., draws.margin_rows] = draws.sites.get("gamma", 0.0)
@@ -162,7 +169,9 @@ class MEDUpdate:
 
     def _arguments(self, X: np.ndarray) -> dict[str, Any]:
         """The data, the multipliers and the prior of b, with X as the batch's rows."""
-        posterior, before, batch = self.posterior, self.before, self.batch
+        posterior = self.posterior
+        before = self.before
+        batch = self.batch
         # A flat b cannot be sampled. Its limit is centred on b̂, which the constraints then check.
         centre = posterior.intercept if self.has_flat_prior else before.intercept
         L = batch.laplacian if posterior.beta or posterior.beta_solved else None
@@ -183,7 +192,8 @@ class MEDUpdate:
 def _potential(margin: str) -> Callable[[jax.Array, Any], jax.Array]:
     def potential(z: jax.Array, data: Any) -> jax.Array:
         sites, log_jacobian = _sites(z, data, margin)
-        left_out = data["pull"]["theta"] @ sites["theta"] + data["pull"]["b"] * sites["b"]
+        slopes = data["left_out"]
+        left_out = slopes["theta"] @ sites["theta"] + slopes["b"] * sites["b"]
         model = log_joint(med_model, data["arguments"] | {"margin": margin}, sites)
         return -(model + left_out + log_jacobian)
 
@@ -193,7 +203,9 @@ def _potential(margin: str) -> Callable[[jax.Array, Any], jax.Array]:
 @partial(jax.jit, static_argnums=2)
 def _sites(z: jax.Array, data: Any, margin: str) -> tuple[dict[str, jax.Array], jax.Array]:
     """The sites at z, which is N(0, I) if the closed form is right, and the log Jacobian."""
-    (mean, sds), (centre, sd), arguments = data["theta"], data["b"], data["arguments"]
+    mean, sds = data["theta"]
+    centre, sd = data["b"]
+    arguments = data["arguments"]
     theta, b, lam, gamma = jnp.split(z, np.cumsum([len(mean), 1, 1]), axis=-1)
     lam, lam_slope = _unit_exponential(lam[..., 0])
     gamma, gamma_slope = FROM_NORMAL[margin](gamma, arguments["C"], arguments["alpha"])
@@ -223,7 +235,8 @@ def _exponential(z: jax.Array, C: jax.Array, alpha: jax.Array) -> tuple[jax.Arra
 def _laplace(z: jax.Array, C: jax.Array, alpha: jax.Array) -> tuple[jax.Array, jax.Array]:
     side = jnp.where(jax.lax.erfc(-z / np.sqrt(2)) < 1 + alpha / C, -1, 1)
     unit, slope = _unit_exponential(side * z)
-    rate, mass = C + side * alpha, (1 - side * alpha / C) / 2
+    rate = C + side * alpha
+    mass = (1 - side * alpha / C) / 2
     return 1 + side * (unit + jnp.log(mass)) / rate, slope - jnp.log(rate)
 
 

@@ -21,6 +21,25 @@ def scores(features: Rows, weights: np.ndarray) -> np.ndarray:
     return found.reshape(*weights.shape[:3], -1).swapaxes(2, 3)
 
 
+def with_mean(chances: np.ndarray, mean: np.ndarray) -> np.ndarray:
+    """Draws (chain, draw, row, class) of probabilities, shifted in log odds to have this mean.
+
+    A calibration gives the marginal probability, so putting a score's draws through it would count
+    their variance twice. As in a marginalised model, each row gets the offset at which the
+    conditional probabilities average to the marginal one. Iterative proportional fitting finds it.
+    """
+    by_row = np.ascontiguousarray(chances.reshape(-1, *mean.shape).swapaxes(0, 1))
+    factors = np.ones(mean.shape)
+    for _ in range(1000):
+        totals = np.matvec(by_row, factors)
+        found = factors * np.vecmat(1 / totals, by_row) / by_row.shape[1]
+        if np.abs(found - mean).max(initial=0) < 1e-6:
+            break
+        factors *= mean / np.maximum(found, 1e-300)
+    shifted = chances * factors
+    return shifted / shifted.sum(axis=-1, keepdims=True)
+
+
 def log_likelihood(problem: Problem, weights: np.ndarray) -> np.ndarray:
     """w_i log P(y_i | f_i), with axes (chain, draw, row)."""
 

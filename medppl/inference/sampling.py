@@ -9,11 +9,13 @@ import pandas as pd
 from medppl import checks
 from medppl.estimators.pipelines import last_step
 from medppl.features.kernels import Rows, dense
-from medppl.inference import predictive
+from medppl.inference import med_stream, predictive
 from medppl.inference.conditional import Conditional
 from medppl.inference.containers import InferenceData, Sites
 from medppl.inference.nuts import Draws, Run
 from medppl.inference.target import Part, Target, pooled_statistics
+from medppl.med.posterior import MEDPosterior
+from medppl.med.stream import updates_of
 from medppl.models import semi_supervised_model
 from medppl.tables.frames import row_labels
 
@@ -33,7 +35,7 @@ def sample(
     seed: int | None = 0,
     progress: bool = True,
 ) -> InferenceData:
-    """Draws for ArviZ: of `BayesianSVC` given all kept rows, or of MED's last update.
+    """Draws for ArviZ: of `BayesianSVC` given all kept rows, or of MED's updates.
 
     The sites are theta and b, and for MED gamma and lambda. A flat b is centred on b̂, with a
     nominal sd of 1. A classifier without a basis reports theta and b in the columns' own units, and
@@ -41,70 +43,113 @@ def sample(
 
     Parameters
     ----------
-    posterior : the result of `update`, a fitted classifier, or a Pipeline that ends in one.
+    posterior : the result of `update`, a fitted classifier, or a Pipeline that ends in one. A
+        list of results of `update`, oldest first, gives every site a `batch` dimension.
     method : "nuts" samples the NumPyro model, and "exact" the closed form (EP's Gaussian for
         `BayesianSVC`).
     draws, warmup, chains : the size of the run; `draws` and `warmup` are per chain.
     var_names : the sites to keep; all by default.
     X : rows at which to add draws of "score", and for a classifier of "probability". MED's score
-        is xᵀθ + b̂.
+        is xᵀθ + b̂. Without a likelihood, the probabilities are centred on `predict_proba`.
     prior : whether to add a group of draws from the prior. It omits a flat b.
     log_likelihood : whether to add each label's log probability, for `arviz.loo`, and the log
         prior, for prior sensitivity.
     posterior_predictive : whether to add labels drawn afresh for the labelled rows. Like the
-        observed ones, they are positions in `classes_`.
+        observed ones, they are positions in `classes_`. With `prior`, it adds the prior's too.
     progress : whether a run of more than a few seconds shows a bar.
     """
-    run, rng = Run(draws, warmup, chains, progress), np.random.default_rng(seed)
+    run = Run(draws, warmup, chains, progress)
+    rng = np.random.default_rng(seed)
     checks.choice("method", method, ("nuts", "exact"))
-    index = None if X is None else row_labels(X)
+    coords = {"row": None if X is None else row_labels(X)}
     posterior, X = last_step(posterior, X)
     if hasattr(posterior, "_draws"):  # an adapted classifier has a model of its own
         return posterior._draws(run, rng, var_names, X)
-    target = Target.of(posterior)
+    updates = updates_of(posterior) if isinstance(posterior, list | tuple) else None
+    target = Target.of(updates[-1] if updates else posterior)
     names = _kept_names(target, var_names, with_scores=X is not None)
     rows = None if X is None else target.features(X)
+    n_rows = len(rows[1]) if rows else 0
     labels = _with_likelihood(target) if log_likelihood or posterior_predictive else None
-    n_others = target.parts[0].n_margins if "gamma" in names else 0
-    target.check_size(run, n_others + (3 * len(rows[1]) if rows else 0))
+
+    if updates:
+
+        def groups_of(update: MEDPosterior, run: Run) -> dict[str, Sites]:
+            own = Target.of(update)
+            rows = None if X is None else own.features(X)
+            return _groups(own, _draws(own, method, prior, run, rng), names, rows, rng)
+
+        med_stream.check_size(updates, run, names, n_rows)
+        return med_stream.sample_stream(updates, groups_of, run, rng, _usable(coords))
+
+    n_margins = target.parts[0].n_margins if "gamma" in names else 0
+    target.check_size(run, n_margins + 3 * n_rows)
     if labels:
-        size = (log_likelihood + posterior_predictive, chains, draws, len(labels.problem.codes))
+        n_groups = log_likelihood + posterior_predictive * (1 + prior)
+        size = (n_groups, chains, draws, len(labels.problem.codes))
         checks.fits("The draws for each labelled row", size, "Lower draws, or use medppl.compare.")
+    found = _draws(target, method, prior, run, rng)
+    groups = _groups(target, found, names, rows, rng)
+    if rows and target.classifier and target.classifier.state_.calibration:
+        calibrated = target.classifier.state_.probabilities(target.classifier._read(X))
+        chances = groups["posterior"]["probability"]
+        groups["posterior"]["probability"] = predictive.with_mean(chances, calibrated)
 
-    def group(parts: Sequence[Part], found: list[Draws]) -> Sites:
-        pairs = list(zip(parts, found, strict=True))
-        sites = target.joined([part.reported(each, names, rng) for part, each in pairs])
-        sites = {name: sites[name] for name in names if name in sites}
-        if rows:
-            weights = np.concatenate([part.weights(each.sites) for part, each in pairs], axis=2)
-            sites |= _scores(target, weights, *rows, rng)
-        return sites
-
-    shape, parts = (chains, draws), target.parts
-    found = [
-        p.nuts_draws(run, rng) if method == "nuts" else p.exact_draws(shape, rng) for p in parts
-    ]
-    groups = {
-        "posterior": group(parts, found),
-        "sample_stats": pooled_statistics([each.stats for each in found]),
-    }
-    if prior:
-        priors = [part.prior() for part in parts]
-        groups["prior"] = group(priors, [part.exact_draws(shape, rng) for part in priors])
-        if parts[0].has_flat_prior:
-            groups["prior"].pop("b", None)
-    coords = {"row": index}
     if labels:
-        problem, weights = labels.problem, labels.weights(found[0].sites)
-        groups["observed_data"], coords["labelled"] = {"y": problem.codes}, problem.names
+        problem = labels.problem
+        weights = {group: labels.weights(each[0][1].sites) for group, each in found.items()}
+        groups["observed_data"] = {"y": problem.codes}
+        coords["labelled"] = problem.names
         if log_likelihood:
-            groups["log_likelihood"] = {"y": predictive.log_likelihood(problem, weights)}
-            groups["log_prior"] = predictive.log_prior(problem, weights)
+            groups["log_likelihood"] = {
+                "y": predictive.log_likelihood(problem, weights["posterior"])
+            }
+            groups["log_prior"] = predictive.log_prior(problem, weights["posterior"])
         if posterior_predictive:
-            groups["posterior_predictive"] = {"y": predictive.labels(problem, weights, rng)}
-    # An index that repeats, as over the batches of a stream, names no row: positions serve instead.
-    unique = {dim: x for dim, x in coords.items() if x is not None and pd.Index(x).is_unique}
-    return target.to_arviz(groups, **unique)
+            for group, each in weights.items():
+                groups[f"{group}_predictive"] = {"y": predictive.labels(problem, each, rng)}
+    return target.to_arviz(groups, **_usable(coords))
+
+
+def _draws(
+    target: Target, method: str, prior: bool, run: Run, rng: np.random.Generator
+) -> dict[str, list[tuple[Part, Draws]]]:
+    """Each part with its draws, for the "posterior" and if it is wanted the "prior"."""
+    shape = (run.chains, run.draws)
+    if method == "nuts":
+        found = {"posterior": [(part, part.nuts_draws(run, rng)) for part in target.parts]}
+    else:
+        found = {"posterior": [(part, part.exact_draws(shape, rng)) for part in target.parts]}
+    if prior:
+        priors = [part.prior() for part in target.parts]
+        found["prior"] = [(part, part.exact_draws(shape, rng)) for part in priors]
+    return found
+
+
+def _groups(
+    target: Target,
+    found: dict[str, list[tuple[Part, Draws]]],
+    names: Sequence[str],
+    rows: tuple[Rows, np.ndarray] | None,
+    rng: np.random.Generator,
+) -> dict[str, Sites]:
+    """The named sites and the rows' scores in each group, and the sampler's statistics."""
+    groups = {}
+    for group, pairs in found.items():
+        sites = target.joined([part.reported(draws, names, rng) for part, draws in pairs])
+        groups[group] = {name: sites[name] for name in names if name in sites}
+        if rows:
+            weights = np.concatenate([part.weights(draws.sites) for part, draws in pairs], axis=2)
+            groups[group] |= _scores(target, weights, *rows, rng)
+    if "prior" in groups and target.parts[0].has_flat_prior:
+        groups["prior"].pop("b", None)
+    groups["sample_stats"] = pooled_statistics([draws.stats for _, draws in found["posterior"]])
+    return groups
+
+
+def _usable(coords: dict[str, Any]) -> dict[str, Any]:
+    """An index that repeats, as over the batches of a stream, names no row: positions serve."""
+    return {dim: x for dim, x in coords.items() if x is not None and pd.Index(x).is_unique}
 
 
 def get_model(
@@ -128,7 +173,8 @@ def get_model(
     checks.fits("The features of X_new", rows.shape, "Pass fewer rows.")
     if reference is not None:
         reference = checks.array("reference", reference, (None,))
-    if not (rows := dense(rows)[:, :-1]).size:
+    rows = dense(rows)[:, :-1]
+    if not rows.size:
         raise ValueError("X_new has no rows.")
     spread = np.sqrt(rows.clip(*np.quantile(rows, [0.05, 0.95], axis=0)).var(axis=0).mean())
     if reference is None and not spread:

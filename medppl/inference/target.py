@@ -78,8 +78,13 @@ class Target:
     def features(self, X: Any) -> tuple[Rows, np.ndarray]:
         """The rows' features with a last column of ones, and the score variance that they miss."""
         if self.classifier is None:
-            rows = checks.array("X", X, (None, self.rank))
-            return np.insert(rows, self.rank, 1, axis=1), np.zeros(len(rows))
+            first = self.parts[0]
+            if isinstance(first, MEDUpdate):
+                features, missed = first.posterior.features(X)
+            else:
+                features = checks.array("X", X, (None, self.rank))
+                missed = np.zeros(len(features))
+            return np.insert(features, self.rank, 1, axis=1), missed
         return self.classifier.state_.seen(self.classifier._read(X))
 
     def joined(self, each: Sequence[Sites]) -> Sites:
@@ -96,7 +101,7 @@ class Target:
     def to_arviz(self, groups: dict[str, Sites], **coords: Any) -> InferenceData:
         """The groups in ArviZ's container, with named dims and coords."""
         each = ("class",) if self.n_scores > 1 else ()
-        axis = "basis" if self.classifier and not self._linear_state else "feature"
+        axis = "basis" if self._has_basis else "feature"
         dims = {
             "theta": (*each, axis),
             "b": each,
@@ -110,6 +115,13 @@ class Target:
         if self.classifier:
             coords["class"] = self.classifier.classes_
         return to_arviz(groups, dims, coords)
+
+    @property
+    def _has_basis(self) -> bool:
+        if self.classifier:
+            return not self._linear_state
+        first = self.parts[0]
+        return isinstance(first, MEDUpdate) and first.posterior.basis is not None
 
     @property
     def _linear_state(self) -> State | None:

@@ -2,7 +2,6 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -17,7 +16,9 @@ from medppl.inference.med_update import MOST_MARGINS, MEDUpdate
 from medppl.inference.nuts import Draws, Run
 from medppl.inference.report import Check, Report, table_of
 from medppl.inference.target import Target, pooled_statistics
-from medppl.med.posterior import MEDPosterior, precision_root
+from medppl.med.posterior import MEDPosterior
+from medppl.med.stream import checked_stream
+from medppl.med.update import precision_root
 from medppl.tables.labels import as_list
 
 
@@ -53,9 +54,10 @@ def validate(
     tolerance : for MED's exact checks, 1e-3 by default; for EP, 0.15 sd in means and 15% in sds.
     draws, warmup, chains : per chain, as for `sample`; 4,000 draws for MED and 1,000 for EP.
     """
-    stream = _checked_stream(posterior) if isinstance(posterior, list | tuple) else None
+    stream = checked_stream(posterior) if isinstance(posterior, list | tuple) else None
     target = Target.of(stream[-1] if stream else posterior)
-    first, rng = target.parts[0], np.random.default_rng(seed)
+    first = target.parts[0]
+    rng = np.random.default_rng(seed)
     draws = first.default_draws if draws is None else draws
     run = Run(checks.count("draws", draws, least=4), warmup, chains, progress) if mcmc else None
     tolerance = first.default_tolerance if tolerance is None else tolerance
@@ -72,12 +74,13 @@ def validate(
             raise ValueError("Claims need one MED posterior, such as clf.posterior_[k].")
         claim = _claimed(first.posterior, mean, precision, alpha, intercept)
         target = replace(target, parts=[replace(first, posterior=claim)])
-    names = [f"theta[{name}]" for name in target.coordinate_names]
     if stream:
-        return _stream_report(stream, target, names, run, tolerance, rng)
+        return _stream_report(stream, target, run, tolerance, rng)
 
+    names = [f"theta[{name}]" for name in target.coordinate_names]
     parts: dict[Hashable, Any] = {None: target.parts[0]}
-    if by_class := target.classifier is not None and len(target.parts) > 1:
+    by_class = len(target.parts) > 1
+    if target.classifier and by_class:
         parts = dict(zip(as_list(target.classifier.classes_), target.parts, strict=True))
     found = {
         k: p.findings(names, run, tolerance, LEVEL / len(parts), rng) for k, p in parts.items()
@@ -91,22 +94,9 @@ def validate(
     )
 
 
-def _checked_stream(stream: Sequence[Any]) -> Sequence[MEDPosterior]:
-    if not stream or not all(isinstance(each, MEDPosterior) for each in stream):
-        raise ValueError("A stream is a list of the results of medppl.update, oldest first.")
-    if len({len(each.mean) for each in stream}) > 1:
-        raise ValueError("The posteriors of a stream must all have the same number of features.")
-    if any(each.batch is None for each in stream[1:]):
-        raise ValueError("Only the first posterior of a stream may be a prior.")
-    if any(a.batch is b.batch and a is not b and (a.y != b.y).any() for a, b in pairwise(stream)):
-        raise ValueError("These are the classes of one update, not a stream. Pass the classifier.")
-    return stream
-
-
 def _stream_report(
     stream: Sequence[MEDPosterior],
     target: Target,
-    names: list[str],
     run: Run | None,
     tolerance: float,
     rng: np.random.Generator,
@@ -115,12 +105,17 @@ def _stream_report(
     updates = {i: MEDUpdate.of(each) for i, each in enumerate(stream) if each.batch}
     rows: dict[Hashable, list[Check]] = {}
     hints = []
+
+    def names_of(posterior: MEDPosterior) -> list[str]:
+        return [f"theta[{j}]" for j in range(len(posterior.mean))]
+
     level = LEVEL / len(updates)
     quiet = replace(run, progress=False) if run else None
     for i in tqdm(updates, "Updates", delay=3, leave=False, disable=not (run and run.progress)):
-        found = updates[i].findings(names, quiet, tolerance, level, rng)
+        found = updates[i].findings(names_of(stream[i]), quiet, tolerance, level, rng)
         if all(row.passed for each in rows.values() for row in each):
-            shown, kept = i, found
+            shown = i
+            kept = found
         links = [link_check(updates[i].before, stream[i - 1], tolerance)] if i else []
         rows[i] = links + found.rows
         hints += [f"Update {i} did not start from entry {i - 1}." for x in links if not x.passed]
@@ -152,7 +147,8 @@ def _in_arviz(target: Target, found: list[Draws], rng: np.random.Generator) -> I
 def _claimed(
     posterior: MEDPosterior, mean: Any, precision: Any, alpha: Any, intercept: Any
 ) -> MEDPosterior:
-    p, limit = len(posterior.mean), posterior.margin_prior.limit
+    p = len(posterior.mean)
+    limit = posterior.margin_prior.limit
     gaussian = Gaussian(
         posterior.mean if mean is None else checks.array("mean", mean, (p,)),
         posterior.gaussian.root if precision is None else precision_root(precision, p),

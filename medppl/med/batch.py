@@ -9,7 +9,7 @@ from scipy import sparse
 
 from medppl import checks
 from medppl.algebra.gaussian import Gaussian, add_precision, add_rows
-from medppl.algebra.linalg import add_diagonal, frozen, row_blocks
+from medppl.algebra.linalg import add_diagonal, frozen, row_blocks, times_root
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,13 +17,15 @@ class Batch:
     """Rows X, a mask of those that carry a label, and the Laplacian L of their graph, if any.
 
     The normalised Laplacian does not annihilate constants. With `centred`, smoothness is measured
-    on the graph's rows less their mean, so that a constant in the score costs nothing.
+    on the graph's rows less their mean, so that a constant in the score costs nothing. Where X holds
+    a kernel's features, `rows` may keep what they were made from.
     """
 
     X: np.ndarray
     labelled: np.ndarray
     laplacian: sparse.csr_array | None = None
     centred: bool = False
+    rows: np.ndarray | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "X", frozen(self.X))
@@ -37,10 +39,15 @@ class Batch:
     def graph(self) -> tuple[np.ndarray, sparse.csr_array]:
         """X and L over the rows that have a neighbour; the others do not enter M."""
         assert self.laplacian is not None
-        X, laplacian = self.X, self.laplacian
-        if len(joined := np.flatnonzero(np.diff(laplacian.indptr))) < len(X):
-            X, laplacian = X[joined], laplacian[joined][:, joined]
-        return X - X.mean(axis=0) if self.centred and len(X) else X, laplacian
+        X = self.X
+        laplacian = self.laplacian
+        joined = np.flatnonzero(np.diff(laplacian.indptr))
+        if len(joined) < len(X):
+            X = X[joined]
+            laplacian = laplacian[joined][:, joined]
+        if self.centred and len(X):
+            X = X - X.mean(axis=0)
+        return X, laplacian
 
     @cached_property
     def roughness(self) -> np.ndarray:
@@ -51,6 +58,19 @@ class Batch:
             for block in row_blocks(len(X), min(len(total), 256)):
                 total += X[block].T @ (laplacian[block] @ X)
         return frozen((total + total.T) / 2)
+
+    def expected_roughness(self, thetas: list[Gaussian]) -> np.ndarray:
+        """E[θᵀMθ] = μᵀMμ + tr(MG⁻¹) under each of these, which differ only in their means."""
+        if self.laplacian is None:
+            return np.zeros(len(thetas))
+        X, laplacian = self.graph()
+        root = thetas[0].root
+        scores = X @ np.transpose([theta.mean for theta in thetas])
+        of_means = np.sum(scores * (laplacian @ scores), axis=0)
+        if len(X) > len(root):
+            return of_means + np.vdot(root, times_root(self.roughness, root))
+        whitened = times_root(X, root)
+        return of_means + np.vdot(whitened, laplacian @ whitened)
 
     def smooth(self, priors: list[Gaussian], beta: float) -> list[Gaussian]:
         """Each prior times exp(−β θᵀMθ): N(m, G⁻¹) with G = G₀ + 2βM and m = G⁻¹G₀μ₀.

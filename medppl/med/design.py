@@ -6,16 +6,18 @@ from functools import cached_property
 import numpy as np
 from scipy import sparse
 
-from medppl.algebra.linalg import times_root
-from medppl.algebra.spaces import AmongColumns
+from medppl.algebra.linalg import times_root, weighted_gram
 
 
 @dataclass(frozen=True, eq=False)
-class Design(AmongColumns):
+class Design:
     """Rows X and a prior root S. The whitened rows A = XS are formed only where they are few.
 
     Sparse rows must come whitened, with a sparse identity for S.
     """
+
+    X: np.ndarray
+    root: np.ndarray
 
     def __len__(self) -> int:
         return self.X.shape[0]
@@ -38,3 +40,16 @@ class Design(AmongColumns):
         """AAᵀ, the prior covariance of the rows' scores."""
         whitened = times_root(self.X, self.root)
         return whitened @ whitened.T
+
+    def scores(self, w: np.ndarray) -> np.ndarray:
+        """Aw."""
+        return self.X @ (self.root @ w)
+
+    def transposed(self, values: np.ndarray) -> np.ndarray:
+        """Aᵀv, for one value in each row."""
+        return self.root.T @ (self.X.T @ values)
+
+    def hessian(self, curvature: np.ndarray) -> np.ndarray:
+        """Aᵀ diag(curvature) A."""
+        half = times_root(weighted_gram(self.X, curvature), self.root)
+        return times_root(half.T, self.root)

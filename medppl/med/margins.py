@@ -69,8 +69,9 @@ class ExponentialMargin(MarginPrior):
 
     def multiplier(self, shortfall: np.ndarray, softness: float = 0.0) -> np.ndarray:
         # The smaller root of a quadratic, in the form that does not cancel.
-        z, reach = shortfall + 1 / self.C, softness * self.C
-        return (2 * self.C) * shortfall / (z + reach + np.sqrt((z - reach) ** 2 + 4 * softness))
+        z = shortfall + 1 / self.C
+        offset = softness * self.C
+        return (2 * self.C) * shortfall / (z + offset + np.sqrt((z - offset) ** 2 + 4 * softness))
 
 
 class LaplaceMargin(MarginPrior):
@@ -81,7 +82,8 @@ class LaplaceMargin(MarginPrior):
     def posterior(self, alpha: np.ndarray) -> rv_frozen:
         from scipy.stats import laplace_asymmetric
 
-        below, above = self.C - alpha, self.C + alpha
+        below = self.C - alpha
+        above = self.C + alpha
         return laplace_asymmetric(np.sqrt(above / below), loc=1, scale=1 / np.sqrt(above * below))
 
     def dual(self, alpha: np.ndarray) -> np.ndarray:

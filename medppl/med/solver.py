@@ -9,10 +9,8 @@ where dual(α) is the margin prior's term, such as α + log(1 − α/C).
 
 The curvature of ℓ jumps from 0 to about C² at the margin, which stalls Newton's method when classes
 are separable or C is large. So the maximum also carries −(α − a)²/2ρ, which caps it at ρ.
-Moving the anchor a to α and raising ρ, as in the method of multipliers, removes that term's bias.
-
-Batches with few rows for their columns first try Newton's method on the dual, which usually ends
-in five steps but is not sure to end.
+Moving the centre a to α and raising ρ removes that term's bias. This is the method of multipliers,
+with a semismooth Newton method for each inner problem.
 """
 
 from dataclasses import dataclass
@@ -43,16 +41,16 @@ class Solution(NamedTuple):
 
 @dataclass(frozen=True)
 class _Loss:
-    """ℓ with the proximal term −(α − a)²/2ρ, for a = `anchor` and ρ = `stiffness`."""
+    """ℓ with the proximal term −(α − a)²/2ρ, for a = `centre` and ρ = `penalty`."""
 
     prior: MarginPrior
-    anchor: np.ndarray
-    stiffness: float
+    centre: np.ndarray
+    penalty: float
 
     def __call__(self, margins: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """α = −ℓ′(u) and ℓ″(u). Where α > 0, it solves E[γ] − (α − a)/ρ = u."""
-        softness = 1 / self.stiffness
-        shortfall = np.maximum((self.prior.mean(0.0) - margins) + softness * self.anchor, 0)
+        softness = 1 / self.penalty
+        shortfall = np.maximum((self.prior.mean(0.0) - margins) + softness * self.centre, 0)
         alpha = self.prior.multiplier(shortfall, softness)
         return alpha, (shortfall > 0) / (self.prior.variance(alpha) + softness)
 
@@ -61,23 +59,25 @@ def _newton_step(
     design: Design, precision: float, curvature: np.ndarray, grad_w: np.ndarray, grad_b: float
 ) -> tuple[np.ndarray, float]:
     """−H⁻¹g, solved among the rows with curvature or among the columns, whichever are fewer."""
-    active, p = np.flatnonzero(curvature), design.rank
+    active = np.flatnonzero(curvature)
+    p = design.rank
     if len(active) == 0:
         return -grad_w, -grad_b / precision if precision else 0.0
     if design.is_sparse:
-        wide, tau = WideRows.with_intercept(design.X[active], precision), curvature[active, None]
-        pull = -wide.sd * np.append(grad_w, grad_b)[:, None]
-        (u,) = iterated(wide, wide.rough_guide(tau), partial(np.multiply, tau), pull, 0.1)
+        wide = WideRows.with_intercept(design.X[active], precision)
+        tau = curvature[active, None]
+        descent = -wide.sd * np.append(grad_w, grad_b)[:, None]
+        (u,) = iterated(wide, wide.rough_guide(tau), partial(np.multiply, tau), descent, 0.1)
         step = (wide.sd * u)[:, 0]
         return step[:-1], step[-1]
     if len(active) <= p:
         rows = Design(design.X[active], design.root)
         gram = design.gram.take(active, 0).take(active, 1) if design.is_wide else rows.gram
         step = _solve_rows(gram, precision, curvature[active], rows.scores(grad_w), grad_b)
-        return rows.pulled(step[:-1]) - grad_w, step[-1]
+        return rows.transposed(step[:-1]) - grad_w, step[-1]
     system = np.empty((p + 1, p + 1))
     system[:p, :p] = add_diagonal(design.hessian(curvature), 1)
-    system[p, :p] = system[:p, p] = design.pulled(curvature)
+    system[p, :p] = system[:p, p] = design.transposed(curvature)
     system[p, p] = curvature.sum() + precision
     step = -np.linalg.solve(system, np.append(grad_w, grad_b))
     return step[:-1], step[-1]
@@ -88,7 +88,8 @@ def _solve_rows(
 ) -> np.ndarray:
     """(c, b) with (gram + D⁻¹)c + b = `scores` and Σc − b/σ² = `total`; 1/σ² is `precision`."""
     system = np.ones((len(gram) + 1, len(gram) + 1))
-    system[:-1, :-1], system[-1, -1] = gram, -precision
+    system[:-1, :-1] = gram
+    system[-1, -1] = -precision
     add_diagonal(system[:-1, :-1], 1 / curvature)
     return np.linalg.solve(system, np.append(scores, total))
 
@@ -109,16 +110,14 @@ def solve_margins(
 
     # If the prior meets every margin then α = 0, and a flat b stays as near to b₀ as it can.
     needed = y * margin.mean(0.0) - prior_scores
-    lowest, highest = needed[y > 0].max(initial=-np.inf), needed[y < 0].min(initial=np.inf)
+    lowest = needed[y > 0].max(initial=-np.inf)
+    highest = needed[y < 0].min(initial=np.inf)
     b = intercept if precision else min(max(intercept, lowest), highest)
     if lowest <= b <= highest:
         return Solution(np.zeros(len(mean)), float(b), np.zeros(len(y)))
 
-    offsets = prior_scores + intercept
-    if design.is_wide and (found := _dual_newton(design, precision, offsets, y, margin, max_iter)):
-        return found._replace(intercept=intercept + found.intercept)
-
-    w, b = np.zeros(len(mean)), intercept
+    w = np.zeros(len(mean))
+    b = intercept
     if len(y) > max(WARM_START_ROWS, 100 * len(w)) and np.ptp(y[::7]):
         # A seventh of the rows against a seventh of the prior precision is nearly the same problem.
         fewer = Design(design.X[::7].copy(), design.root * 7**0.5)
@@ -127,31 +126,35 @@ def solve_margins(
         )
         w = w * 7**0.5
 
-    loss = _Loss(margin, np.zeros(len(y)), _first_stiffness(design, margin.C))
+    loss = _Loss(margin, np.zeros(len(y)), _first_penalty(design, margin.C))
     margins = y * (prior_scores + design.scores(w) + b)
     alpha, curvature = loss(margins)
     for _ in range(max_iter):
         signed = y * alpha
-        grad_w, grad_b = w - design.pulled(signed), precision * (b - intercept) - signed.sum()
+        grad_w = w - design.transposed(signed)
+        grad_b = precision * (b - intercept) - signed.sum()
         try:
             step_w, step_b = _newton_step(design, precision, curvature, grad_w, grad_b)
         except np.linalg.LinAlgError:
             break
         change = y * (design.scores(step_w) + step_b)
-        size, linear = np.abs(change).max(), alpha - curvature * change
+        size = np.abs(change).max()
+        linear = alpha - curvature * change
         length, alpha, curvature = _line_search(
             loss,
             margins,
             change,
             start=grad_w @ step_w + grad_b * step_b,
             slope=w @ step_w + precision * (b - intercept) * step_b,
-            bend=step_w @ step_w + precision * step_b**2,
+            quadratic=step_w @ step_w + precision * step_b**2,
             search=size > tolerance,
         )
-        w, b, margins = w + length * step_w, b + length * step_b, margins + length * change
+        w = w + length * step_w
+        b = b + length * step_b
+        margins = margins + length * change
 
         # The proximal term leaves each margin constraint out by exactly (α − a)/ρ.
-        bias = np.abs(alpha - loss.anchor).max() / loss.stiffness
+        bias = np.abs(alpha - loss.centre).max() / loss.penalty
         stationary = size <= tolerance or (
             length == 1 and np.abs(alpha - linear).max() <= tolerance * alpha.max() / 10
         )
@@ -159,7 +162,7 @@ def solve_margins(
             # The step's own α gives w = AᵀYα to rounding, however large the columns.
             return Solution(w, float(b), linear.clip(0))
         if stationary or size <= bias:
-            loss = _Loss(margin, alpha, loss.stiffness * 30)
+            loss = _Loss(margin, alpha, loss.penalty * 30)
             alpha, curvature = loss(margins)
     raise ConvergenceError(
         f"The margin solver did not converge (max_iter={max_iter}). Standardise the columns of X, "
@@ -167,41 +170,7 @@ def solve_margins(
     )
 
 
-def _dual_newton(
-    design: Design,
-    precision: float,
-    offsets: np.ndarray,
-    y: np.ndarray,
-    margin: MarginPrior,
-    max_iter: int,
-) -> Solution | None:
-    """The solution for b₀ = 0, by guessing the support vectors and meeting their margins; or None.
-
-    A support vector's score is y E[γ], so it has AAᵀYα + b + its entry of `offsets` = y E[γ].
-    """
-    alpha, active = np.zeros(len(y)), np.arange(len(y))
-    for _ in range(min(max_iter, 15)):
-        last = alpha[active]
-        variance = margin.variance(last)
-        wanted = y[active] * (margin.mean(last) + variance * last) - offsets[active]
-        gram = design.gram.take(active, 0).take(active, 1)
-        try:
-            solved = _solve_rows(gram, precision, 1 / variance, wanted, 0.0)
-        except np.linalg.LinAlgError:
-            break
-        alpha, b = np.zeros(len(y)), float(solved[-1])
-        alpha[active] = np.minimum(y[active] * solved[:-1], (3 * margin.limit + last) / 4)
-        slack = y * (design.gram @ (y * alpha) + b + offsets) - margin.mean(alpha.clip(0))
-        if alpha.min() >= 0 and max(np.abs(slack[active]).max(), -slack.min()) <= TOLERANCE:
-            return Solution(design.pulled(y * alpha), b, alpha)
-        active = np.flatnonzero((alpha > 0) | ((alpha == 0) & (slack < 0)))
-        alpha = alpha.clip(0)
-        if len(active) == 0:
-            break
-    return None
-
-
-def _first_stiffness(design: Design, C: float) -> float:
+def _first_penalty(design: Design, C: float) -> float:
     """ρ somewhat above the scale of α, which is 1/|a|² where the rows can be separated."""
     size = max(squared_norms(design.X[:50] @ design.root).mean(), 1e-3 / C)
     # Many rows seldom separate. But should very long ones do so, α would be lost in rounding.
@@ -216,22 +185,27 @@ def _line_search(
     change: np.ndarray,
     start: float,
     slope: float,
-    bend: float,
+    quadratic: float,
     search: bool,
 ) -> tuple[float, np.ndarray, np.ndarray]:
     """The step length at which the objective's derivative has nearly vanished, and the loss there.
 
-    That derivative is `start` at 0, and `slope + t·bend − αᵀchange` at length t.
+    That derivative is `start` at 0, and `slope + t·quadratic − αᵀchange` at length t.
     """
-    low, high, length = 0.0, np.inf, 1.0
+    low = 0.0
+    high = np.inf
+    length = 1.0
     for _ in range(60):
         taken = length
         alpha, curvature = loss(margins + length * change)
-        derivative = slope + length * bend - alpha @ change
+        derivative = slope + length * quadratic - alpha @ change
         if not search or abs(derivative) <= 0.1 * abs(start):
             break
-        low, high = (length, high) if derivative < 0 else (low, length)
-        length -= derivative / (bend + curvature @ change**2 + 1e-300)
+        if derivative < 0:
+            low = length
+        else:
+            high = length
+        length -= derivative / (quadratic + curvature @ change**2 + 1e-300)
         if not low < length < min(high, 10 * taken):
             length = (low + high) / 2 if high < np.inf else 10 * taken
     return taken, alpha, curvature

@@ -16,8 +16,10 @@ from medppl.features.kernels import Linear, Rows, stack, stretched
 from medppl.features.map import FeatureMap, affordable_rank
 from medppl.med.batch import Batch
 from medppl.med.design import Design
+from medppl.med.leave_one_out import leave_one_out
 from medppl.med.margins import MARGINS
-from medppl.med.posterior import MEDPosterior, update_each
+from medppl.med.posterior import MEDPosterior
+from medppl.med.update import update_each
 from medppl.med.solver import solve_margins
 from medppl.settings.choice import JUDGED_ROWS
 from medppl.settings.prior import Graph
@@ -79,7 +81,7 @@ class Step:
         remedy = "Lower max_rank, or pass the rows to partial_fit in smaller batches."
         checks.fits("This batch's features", (n, max(budget, min(rank, max_rank))), remedy)
         means, root = self._means, self.priors[0].gaussian.root
-        if rank > max_rank or (rank == max_rank and n):
+        if rank + n > max_rank and rank > max_rank * 3 // 4:
             basis, kept = features.basis.pruned(means.T, max_rank * 3 // 4)
             features, means, root = replace(features, basis=basis), means @ kept, kept.T @ root
             root = np.linalg.cholesky(root @ root.T)
@@ -101,7 +103,7 @@ class Step:
         batch = Batch(X, np.arange(len(X)) < n, laplacian, centred=True)
         beta = graph.beta if graph else 0.0
         found = update_each(list(step.priors), batch, y, options.C, beta, margin=options.margin)
-        left_out, counts = zip(*(each.leave_one_out(copies, wide) for each in found), strict=True)
+        left_out, counts = zip(*(leave_one_out(each, copies, wide) for each in found), strict=True)
         fitted = np.array([batch.X_labelled @ each.mean + each.intercept for each in found]).T
         held_out = np.column_stack(left_out)
         return Updated(step.features, tuple(found), held_out, fitted - held_out, np.array(counts))
