@@ -1,7 +1,7 @@
 """Sequential Laplacian MED among the rows, with no basis and none of the package's solver."""
 
 import numpy as np
-from scipy.optimize import minimize
+from scipy.optimize import nnls
 
 import medppl
 
@@ -36,18 +36,15 @@ def kernel_recursion(kernel, batches, X_test, beta, C=10.0, intercept_sd=1.0, ce
 
 
 def _multipliers(gram, scores, y, C):
-    """The α that maximises MED's dual for exponential margins: L-BFGS-B, polished by Newton."""
+    """The α ≥ 0 that maximises MED's dual for exponential margins, by sequential quadratics."""
     Q = gram * np.outer(y, y)
-
-    def loss(alpha):
-        value = alpha @ Q @ alpha / 2 - alpha @ (1 - y * scores) - np.log1p(-alpha / C).sum()
-        return value, Q @ alpha - (1 - y * scores) + 1 / (C - alpha)
-
-    bounds = [(0, C - 1e-3)] * len(y)
-    options = {"ftol": 1e-15, "gtol": 1e-10, "maxcor": 30}
-    alpha = minimize(loss, np.zeros(len(y)), jac=True, bounds=bounds, options=options).x
-    free = alpha > 0
-    for _ in range(3):
+    alpha = np.zeros(len(y))
+    for _ in range(100):
+        gradient = Q @ alpha - (1 - y * scores) + 1 / (C - alpha)
         hessian = Q + np.diag((C - alpha) ** -2.0)
-        alpha[free] -= np.linalg.solve(hessian[np.ix_(free, free)], loss(alpha)[1][free])
-    return alpha
+        lower = np.linalg.cholesky(hessian)
+        step = nnls(lower.T, np.linalg.solve(lower, hessian @ alpha - gradient))[0] - alpha
+        alpha = alpha + step / max(1, 2 * np.max(step / (C - alpha)))  # stays below C
+        if np.abs(step).max() < 1e-9:
+            return alpha
+    raise AssertionError("The dual did not converge.")

@@ -45,12 +45,18 @@ MUTANTS = [
     (Posterior.lambda_mean.fget, "self.nu - self.beta", "self.nu + self.beta", "density", {}),
     (Posterior.decision_function, "+ self.intercept", "- self.intercept", "margin", {}),
     (solver.solve_margins, "intercept_sd**-2.0", "intercept_sd**-1.0", "label balance", {}),
-    (margins.Exponential.mean, "1 - 1 / (", "1.01 - 1 / (", "slackness", {}),
-    (margins.Exponential.posterior, "self.C - alpha", "self.C + alpha", "density", {}),
-    (margins.Laplace.posterior, "above / below", "below / above", "density", LAPLACE),
-    (margins.Laplace.multiplier, "fall = 2 * alpha", "fall = 2.1 * alpha", "slackness", LAPLACE),
-    (margins.Gaussian.posterior, "1 / self.C)", "1.01 / self.C)", "density", GAUSSIAN),
-    (margins.Gaussian.multiplier, "(self.C**-2.0", "(1.1 * self.C**-2.0", "margin", GAUSSIAN),
+    (margins.ExponentialMargin.mean, "1 - 1 / (", "1.01 - 1 / (", "slackness", {}),
+    (margins.ExponentialMargin.posterior, "self.C - alpha", "self.C + alpha", "density", {}),
+    (margins.LaplaceMargin.posterior, "above / below", "below / above", "density", LAPLACE),
+    (
+        margins.LaplaceMargin.multiplier,
+        "fall = 2 * alpha",
+        "fall = 2.1 * alpha",
+        "slackness",
+        LAPLACE,
+    ),
+    (margins.GaussianMargin.posterior, "1 / self.C)", "1.01 / self.C)", "density", GAUSSIAN),
+    (margins.GaussianMargin.multiplier, "(self.C**-2.0", "(1.1 * self.C**-2.0", "margin", GAUSSIAN),
 ]
 
 

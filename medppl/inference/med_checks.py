@@ -206,6 +206,8 @@ def moment_gaps(
         "theta mean": means(names, entries) + means(labels, along),
         "theta covariance": squares + comparisons.correlations(labels, along),
     }
+    if not len(root):  # a kernel that has seen no row yet
+        found = {}
     # The rest are left out where the update leaves them at their priors.
     if len(claim.y) and np.isfinite(claim.intercept_sd):
         found["b mean"] = means(["b"], sites["b"][..., None] - claim.intercept)

@@ -169,6 +169,8 @@ def _spanning(posterior: MEDPosterior, basis: Basis, rows: np.ndarray) -> MEDPos
     most = basis.rank + len(rows)
     remedy = "MEDClassifier takes a kernel at a constant cost, through a basis of max_rank rows."
     checks.fits("An exact kernel's covariance with its workspace", (5, most, most), remedy)
+    if len(rows):
+        checks.symmetric("kernel(X, X)", basis.kernel(rows[:100], rows[:100]))
     basis = basis.grown(rows, len(rows), ROUNDING)
     theta = widened(posterior.gaussian, basis.rank, sd=1.0)
     return MEDPosterior(theta, posterior.intercept, posterior.intercept_sd, basis=basis)
