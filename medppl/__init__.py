@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from medppl.models.parzen import parzen_distance, parzen_factor
     from medppl.tables.folds import LabelledKFold
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = [
     "BayesianSVC",
     "LabelledKFold",
