@@ -39,29 +39,62 @@ def test_observed_sites_are_kept_for_loo_and_factors_are_not(rng):
     assert az.loo(idata, pointwise=True).pareto_k.max() < 0.7
 
 
-def test_new_data_numbers_and_closures_are_seen_without_compiling(rng, caplog):
-    data = {}
-    for sd in (1.0, 0.01, 3.0):
-        data.update(x=rng.normal(size=30), y=rng.normal(size=30), sd=sd)
-        caplog.clear()
-        with jax.log_compiles():
-            idata = medppl.sample_model(lambda: regression(**data), {}, **SHORT)
-        assert_mean(idata["posterior"]["slope"], slope_mean(**data))
-    assert "Finished XLA compilation" not in caplog.text
-    with jax.log_compiles():
-        jax.jit(lambda x: x + 1)(1)
-    assert "Finished XLA compilation" in caplog.text
+def shifted_by_a_jitted_helper(offset):
+    return jax.jit(lambda mu: mu + offset)
+
+
+def shifted_by_a_callback(offset):
+    like = jax.ShapeDtypeStruct(offset.shape, float)
+    return lambda mu: mu + jax.pure_callback(lambda: offset, like)
+
+
+@pytest.mark.parametrize("helper", [shifted_by_a_jitted_helper, shifted_by_a_callback])
+def test_data_that_a_helper_closes_over_are_never_stale(helper):
+    def model(mean):
+        mu = numpyro.sample("mu", dist.Normal(0, 100))
+        numpyro.sample("y", dist.Normal(mean(mu)), obs=np.zeros(200))
+
+    for shift in (1.0, 5.0):
+        mean = helper(shift + np.linspace(-1, 1, 200))
+        idata = medppl.sample_model(model, {"mean": mean}, draws=40, warmup=60, chains=1)
+        assert idata["posterior"]["mu"].mean() == pytest.approx(-shift, abs=0.2)
+
+
+def test_plates_name_dimensions_and_masked_rows_are_no_observations(rng):
+    y = rng.normal(size=12)
+    seen = np.arange(12) % 3 > 0
+    cells = np.arange(6).reshape(2, 3) != 4
+
+    def model():
+        with numpyro.plate("clinic", 3):
+            effect = numpyro.sample("effect", dist.Normal().expand([2]).to_event(1))
+            numpyro.deterministic("twice", 2 * effect)
+            with numpyro.plate("visit", 2), numpyro.handlers.mask(mask=cells):
+                numpyro.sample("grid", dist.Normal(effect.T), obs=np.ones((2, 3)))
+        with numpyro.plate("patient", 12), numpyro.handlers.mask(mask=seen):
+            numpyro.sample("y", dist.Normal(effect[0, 0]), obs=y)
+
+    idata = medppl.sample_model(model, {}, **SHORT)
+    assert idata["posterior"]["effect"].dims[2:] == ("clinic", "effect_dim_1")
+    assert idata["posterior"]["twice"].dims[2:] == ("clinic", "twice_dim_1")
+    assert idata["observed_data"]["grid"].dims == ("visit", "clinic")
+    pointwise = idata["log_likelihood"]
+    assert_array_equal(pointwise["y"]["patient"], np.flatnonzero(seen))
+    assert_array_equal(pointwise["grid"]["grid_observed"], [0, 1, 2, 3, 5])
+    mean = idata["posterior"]["effect"].values[..., 0, :1]
+    assert_allclose(pointwise["y"], stats.norm.logpdf(y[seen], mean))
+    assert az.loo(idata, var_name="y").n_data_points == 8
 
 
 def test_any_generator_and_no_seed(rng):
     arguments = dict(zip("xy", rng.normal(size=(2, 30)), strict=True))
 
     def slope(seed):
-        idata = medppl.sample_model(regression, arguments, seed=seed, **SHORT)
+        idata = medppl.sample_model(regression, arguments, seed=seed, draws=5, warmup=5, chains=1)
         return idata["posterior"]["slope"].values
 
     usual = slope(1)
-    assert not np.array_equal(slope(None), slope(None))
+    assert not np.array_equal(slope(None), usual)
     with jax.default_prng_impl("rbg"), jax.legacy_prng_key("error"):
         assert_array_equal(slope(1), usual)
 

@@ -14,12 +14,12 @@ from scipy.special import ndtri
 
 from medppl import checks
 from medppl.inference import comparisons, exact
-from medppl.inference.containers import Sites, to_arviz
+from medppl.inference.containers import Sites
 from medppl.inference.exact import POINTS, LogDensity
 from medppl.inference.nuts import Run, seeds
 from medppl.inference.report import Marginals, Report, table_of
-from medppl.inference.staging import stage
-from medppl.inference.user_models import UserModel, latent
+from medppl.inference.staging import compiled_by_row, result_shapes
+from medppl.inference.user_models import ANY_SEED, UserModel, latent_sites
 
 LEAST_ESS = 400
 
@@ -56,13 +56,13 @@ def validate_model(
         checks.number("tolerance", tolerance, least=0)
     rng, user = np.random.default_rng(seed), UserModel(model, arguments)
     stated = _Claim.of(claim, arguments)
-    shapes, latents = user.shapes()
+    shapes, latents = _shapes(user)
     names = stated.checked_names(shapes)
     width = sum(int(np.prod(shapes[name])) for name in names)
     checks.fits("The draws", (8 * chains * draws, width), "Lower draws, or claim fewer sites.")
     claimed = stated.draws(rng, max(2 * chains * draws, POINTS))
-    groups, coordinates = user.sample(run, rng, False, **{"target_accept_prob": 0.9} | nuts_options)
-    sampled = groups["posterior"]
+    idata, coordinates = user.sample(run, rng, False, **{"target_accept_prob": 0.9} | nuts_options)
+    sampled = {name: x.values for name, x in idata["posterior"].data_vars.items()}
 
     rows, log_evidence, tested, hints = [], None, list[str](), dict[str, str]()
     if tolerance is None and (stated.marginals or set(names) == set(latents)):
@@ -77,9 +77,11 @@ def validate_model(
 
     found, marginals = _compared(stated, {n: claimed[n] for n in names}, sampled, rng)
     rows += comparisons.judged(found, comparisons.LEVEL, tolerance)
-    rows += comparisons.chain_checks(coordinates, groups["sample_stats"]["diverging"], LEAST_ESS)
+    rows += comparisons.chain_checks(
+        coordinates, idata["sample_stats"]["diverging"].values, LEAST_ESS
+    )
     covered = _covered(stated, names, tested, latents, tolerance)
-    table, idata = table_of({None: rows}), to_arviz(groups, {}, {})
+    table = table_of({None: rows})
     return Report(table, covered, tuple(hints.values()), idata, {None: marginals}, log_evidence)
 
 
@@ -109,7 +111,7 @@ class _Claim:
 
     def checked_names(self, shapes: Mapping[str, tuple[int, ...]]) -> list[str]:
         """The claimed sites, refused unless the model has each in the same shape."""
-        own, names = self.guide.shapes()
+        own, names = _shapes(self.guide)
         if not names:
             raise ValueError("The guide samples no site. Call numpyro.sample for each one claimed.")
         for name in names:
@@ -125,10 +127,11 @@ class _Claim:
         """Draws of every site, a guide's auxiliary ones included."""
 
         def one(seed: jax.Array) -> dict[str, Any]:
-            return {name: s["value"] for name, s in latent(self.guide.trace({}, seed)).items()}
+            trace = self.guide.trace(lambda _: None, seed)
+            return {name: s["value"] for name, s in latent_sites(trace).items()}
 
         chosen = seeds(rng, count)
-        drawn = stage(one, chosen).map(chosen)
+        drawn = compiled_by_row(one, chosen)(chosen)
         if not all(np.isfinite(x).all() for x in drawn.values()):
             raise ValueError("The claim's draws are not finite. Check its parameters.")
         return drawn
@@ -139,7 +142,7 @@ class _Claim:
         def of_marginals(values: dict[str, Any]) -> jax.Array:
             return jnp.array([jnp.sum(self.marginals[n].log_prob(values[n])) for n in tested]).sum()
 
-        return stage(of_marginals if self.marginals else self.guide.log_density, points).map
+        return compiled_by_row(of_marginals if self.marginals else _log_density(self.guide), points)
 
 
 def _in_float64(leaf: Any) -> Any:
@@ -152,10 +155,10 @@ def _testable(
     """The sites that the density test can judge, the points to judge them at, and log p."""
     chosen = rng.integers(next(iter(sampled.values())).shape[:2], size=(2, POINTS, 2))
     a, b = ({name: x[tuple(at.T)] for name, x in sampled.items()} for at in chosen)
-    staged = stage(user.log_density, a)
+    staged = compiled_by_row(_log_density(user), a)
 
     def log_p(points: Sites) -> np.ndarray:
-        return staged.map({name: points[name] for name in sampled})
+        return staged({name: points[name] for name in sampled})
 
     def independent(name: str, whole: int) -> bool:
         """Whether two draws' total log p stays as it is when they swap some of a site's parts."""
@@ -237,3 +240,22 @@ def _covered(
     if unclaimed:
         parts += [f"Nothing is claimed of {', '.join(unclaimed)}."]
     return " ".join(parts)
+
+
+def _shapes(user: UserModel) -> tuple[dict[str, tuple[int, ...]], list[str]]:
+    names: list[str] = []
+
+    def values(seed: jax.Array) -> dict[str, Any]:
+        trace = user.trace(numpyro.infer.init_to_uniform, seed)
+        names[:] = [n for n, s in latent_sites(trace).items() if not s["infer"].get("is_auxiliary")]
+        made = [name for name, site in trace.items() if site["type"] == "deterministic"]
+        return {name: trace[name]["value"] for name in names + made}
+
+    return {name: x.shape for name, x in result_shapes(values, ANY_SEED).items()}, names
+
+
+def _log_density(user: UserModel) -> Callable[[Any], jax.Array]:
+    def log_density(values: Any) -> jax.Array:
+        return numpyro.infer.util.log_density(user.model, (), dict(user.arguments), values)[0]
+
+    return log_density

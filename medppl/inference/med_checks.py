@@ -10,8 +10,6 @@ from medppl.inference import comparisons, exact
 from medppl.inference.containers import Sites
 from medppl.inference.nuts import Draws
 from medppl.inference.report import Check
-from medppl.inference.staging import stage
-from medppl.inference.user_models import UserModel
 from medppl.med.optimality import residuals
 from medppl.med.posterior import MEDPosterior
 from medppl.models import med_model
@@ -46,7 +44,7 @@ def exact_checks(
         gamma = claim.gamma.logpdf(at["gamma"]).sum(axis=1) if len(claim.y) else 0
         return gamma - (squared_norms(theta) + b**2) / 2 - at["lambda"] / claim.lambda_mean
 
-    log_p = stage(UserModel(med_model, arguments).log_density, points).map
+    log_p = exact.own_log_density(med_model, arguments)
     density, _, hints = exact.density_test(log_p, log_q, points, list(points), tolerance)
     M = arguments["M"] if claim.beta_solved else None
     conditions = residuals(claim.in_features(), claim.previous, arguments["X"], M)

@@ -4,9 +4,9 @@ import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,7 @@ from numpyro.infer.util import log_density
 from tqdm import tqdm
 
 from medppl import checks
+from medppl.inference.staging import UNOPTIMISED
 
 CHUNK = 250  # iterations between chances to show progress or be interrupted
 STATISTICS = ("energy", "diverging", "n_steps", "acceptance_rate", "step_size", "lp")
@@ -71,18 +72,20 @@ class Sampler:
         chains = starts, seeds(rng, len(jax.tree.leaves(starts)[0]))
         apart = [jax.tree.map(itemgetter(i), chains) for i in range(len(chains[1]))]
         jobs = [chains] if together else apart
+        programs = self.programs(run.warmup, together)
         with jax.enable_x64(True):
             data = jax.device_put(jax.tree.map(np.asarray, data))  # floats of every kind alike
-            states = [_start(self, run.warmup, together, *job, data) for job in jobs]
+            states = [programs.start(*job, data) for job in jobs]
             # Compile here: NumPyro's handlers are global, so tracing in threads would fail.
-            advance = _advance.lower(self, run.warmup, together, states[0], data, 0).compile()
+            advance = programs.advance.lower(states[0], data, 0).compile()
 
         def step(state: Any, length: int) -> tuple[Any, np.ndarray]:
             with jax.enable_x64(True):
                 state, trace = advance(state, data, length)
                 return state, np.asarray(trace).reshape(-1, *trace.shape[-2:])[:, :length]
 
-        total, traces = run.warmup + run.draws, []
+        total = run.warmup + run.draws
+        traces = []
         bar = tqdm(total=total, desc="NUTS", delay=3, leave=False, disable=not run.progress)
         with bar, ThreadPoolExecutor(min(len(jobs), 2 * (os.cpu_count() or 1))) as pool:
             for done in range(0, total, CHUNK):
@@ -97,6 +100,10 @@ class Sampler:
             "n_steps": stats["n_steps"].astype(int),
             "tree_depth": np.log2(stats["n_steps"]).astype(int) + 1,
         }
+
+    def programs(self, warmup: int, together: bool) -> Programs:
+        """The compiled code, which equal samplers share."""
+        return _shared_programs(self, warmup, together)
 
     def kernel(self, data: Any) -> NUTS:
         """NumPyro's kernel. Whitened coordinates need no mass matrix, and so little warm-up."""
@@ -125,29 +132,37 @@ def key(seed: Any) -> jax.Array:
     return jax.random.wrap_key_data(seed, impl="threefry2x32")
 
 
-# It runs once per chain, so optimising it would cost more than it saves.
-@partial(jax.jit, static_argnums=(0, 1, 2), compiler_options={"xla_backend_optimization_level": 0})
-def _start(sampler: Sampler, warmup: int, together: bool, z: Any, seed: Any, data: Any) -> Any:
-    def one(z: Any, seed: jax.Array) -> Any:
-        return sampler.kernel(data).init(key(seed), warmup, z)
+class Programs(NamedTuple):
+    """`start(z, seed, data)` gives a chain's state, and `advance(state, data, n)` takes n steps."""
 
-    return (jax.vmap(one) if together else one)(z, seed)
+    start: jax.stages.Wrapped
+    advance: jax.stages.Wrapped
+
+    @classmethod
+    def of(cls, sampler: Sampler, warmup: int, together: bool) -> Programs:
+        """For one chain, or for all of them side by side if `together`."""
+
+        def start(z: Any, seed: jax.Array, data: Any) -> Any:
+            return sampler.kernel(data).init(key(seed), warmup, z)
+
+        def advance(state: Any, data: Any, n: Any) -> tuple[Any, jax.Array]:
+            kernel = sampler.kernel(data)
+            kernel.init(state.rng_key, warmup, state.z)  # NumPyro sets up its transition only here
+
+            def iterate(i: jax.Array, carry: tuple[Any, jax.Array]) -> tuple[Any, jax.Array]:
+                old, trace = carry
+                new = kernel.sample(old, (), {})
+                stats = [new.energy, new.diverging, new.num_steps, new.accept_prob]
+                stats += [new.adapt_state.step_size, -new.potential_energy]
+                row = jnp.append(ravel_pytree(new.z)[0], jnp.array(stats))
+                return new, trace.at[i].set(row)
+
+            trace = jnp.zeros((CHUNK, len(ravel_pytree(state.z)[0]) + len(STATISTICS)))
+            return jax.lax.fori_loop(0, n, iterate, (state, trace))
+
+        starts = jax.vmap(start, (0, 0, None)) if together else start
+        advances = jax.vmap(advance, (0, None, None)) if together else advance
+        return cls(jax.jit(starts, compiler_options=UNOPTIMISED), jax.jit(advances))
 
 
-@partial(jax.jit, static_argnums=(0, 1, 2))
-def _advance(sampler: Sampler, warmup: int, together: bool, state: Any, data: Any, n: Any) -> Any:
-    def one(state: Any) -> tuple[Any, jax.Array]:
-        kernel = sampler.kernel(data)
-        kernel.init(state.rng_key, warmup, state.z)  # NumPyro sets up its transition only here
-
-        def iterate(i: jax.Array, carry: tuple[Any, jax.Array]) -> tuple[Any, jax.Array]:
-            new = kernel.sample(carry[0], (), {})
-            stats = [new.energy, new.diverging, new.num_steps, new.accept_prob]
-            stats += [new.adapt_state.step_size, -new.potential_energy]
-            row = jnp.append(ravel_pytree(new.z)[0], jnp.array(stats))
-            return new, carry[1].at[i].set(row)
-
-        trace = jnp.zeros((CHUNK, len(ravel_pytree(state.z)[0]) + len(STATISTICS)))
-        return jax.lax.fori_loop(0, n, iterate, (state, trace))
-
-    return (jax.vmap(one) if together else one)(state)
+_shared_programs = cache(Programs.of)

@@ -1,97 +1,82 @@
-"""Users' JAX functions in float64, compiled once for all data of one shape.
+"""Users' JAX functions, compiled in float64.
 
-A function is traced afresh on every call, so a changed global or closure is never missed. Its
-arrays and numbers are then lifted out, and what is left is the key to the compiled code.
+Nothing is kept from one call to the next. A model may close over data, callbacks or custom
+derivatives, and no key could show that any of those had changed.
 """
 
 import gc
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
-from jax.extend import core
+
+# This code runs a few times, so optimising it would cost more than it saves.
+UNOPTIMISED: dict[str, Any] = {"xla_backend_optimization_level": 0}
 
 
-@dataclass(frozen=True)
-class Program:
-    """A traced function of (x, constants). Programs with the same `code` share compiled code."""
+def compiled_by_row(
+    function: Callable[..., Any], rows: Any, *shared: Any, side_by_side: bool = False
+) -> Callable[..., Any]:
+    """`function(row, *shared)` along the first axis of arrays shaped like `rows`, in NumPy arrays.
 
-    code: str
-    outputs: Any
-    flat: Callable[..., Any] = field(compare=False)
+    Taking the rows `side_by_side` is quicker, but holds the work on all of them in memory at once.
+    """
+    row = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), rows)
 
-    def __call__(self, x: Any, constants: list[Any]) -> Any:
-        return jax.tree.unflatten(self.outputs, self.flat(*constants, *jax.tree.leaves(x)))
+    def build() -> jax.stages.Compiled:
+        traced = _traced(function, (row, *shared))
 
+        def mapped(rows: Any, *shared: Any) -> Any:
+            if side_by_side:
+                return jax.vmap(lambda row: traced(row, *shared))(rows)
+            return jax.lax.map(lambda row: traced(row, *shared), rows)
 
-@dataclass(frozen=True)
-class Staged:
-    """A function of one argument, as a program and its constants."""
+        return jax.jit(mapped).lower(rows, *shared).compile(UNOPTIMISED)
 
-    program: Program
-    constants: list[Any]
-    shapes: Any  # of its results
+    executable = _in_float64(build)
 
-    def map(self, xs: Any) -> Any:
-        """The function at each entry along the first axis of `xs`, in NumPy arrays."""
+    def call(*arguments: Any) -> Any:
         with jax.enable_x64(True):
-            return jax.device_get(_map(self.program, xs, self.constants))
+            return jax.tree.map(np.asarray, executable(*arguments))
+
+    return call
 
 
-@partial(jax.jit, static_argnums=0)
-def _map(program: Program, xs: Any, constants: list[Any]) -> Any:
-    return jax.lax.map(lambda x: program(x, constants), xs)
+def result_shapes(function: Callable[..., Any], *examples: Any) -> Any:
+    """The shapes and types of `function`'s results, found without computing them."""
+    return _in_float64(lambda: _traced(function, examples).out_info)
 
 
-def stage(function: Callable[[Any], Any], xs: Any) -> Staged:
-    """Trace `function` for arguments shaped like one entry along the first axis of `xs`.
+def _in_float64[T](work: Callable[[], T]) -> T:
+    """The result of `work`, with any float32 traces that are in its way dropped.
 
     JAX remembers the precision that it gave a NumPy array for as long as a trace holds it, and
-    fails when the array next comes in another. So the result holds only copies of the arrays, and
-    float32 traces that are in the way are dropped.
+    fails when the array next comes in another.
     """
-    example = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), xs)
     with jax.enable_x64(True):
         try:
-            return _staged(function, example)
+            return work()
         except (TypeError, ValueError) as error:
             if not re.search(r"(f|i|float|int)32", str(error)):
                 raise
         jax.clear_caches()
         gc.collect()
-        return _staged(function, example)
+        return work()
 
 
-def _staged(function: Callable[[Any], Any], example: Any) -> Staged:
+def _traced(function: Callable[..., Any], examples: tuple[Any, ...]) -> jax.stages.Traced:
     errors = []
 
-    def guarded(x: Any) -> Any:
+    def guarded(*arguments: Any) -> Any:
         try:
-            return function(x)
+            return function(*arguments)
         except Exception as error:  # a trace that an error passes through holds its arrays for good
             errors.append(error)
 
-    traced, shapes = jax.make_jaxpr(guarded, return_shape=True)(example)
+    traced = jax.jit(guarded).trace(*examples)
     if errors:
         del traced
         raise errors.pop()
-    jaxpr, names = traced.jaxpr, list(traced.jaxpr.constvars)
-    constants = [np.array(c) if isinstance(c, np.ndarray) else c for c in traced.consts]
-
-    def lifted(atom: Any) -> Any:
-        if not isinstance(atom, core.Literal) or np.asarray(atom.val).dtype.kind not in "fi":
-            return atom
-        names.append(core.Var(atom.aval))
-        constants.append(np.array(atom.val, atom.aval.dtype))  # type: ignore[attr-defined]
-        return names[-1]
-
-    steps = [step.replace(invars=[lifted(atom) for atom in step.invars]) for step in jaxpr.eqns]
-    unnamed = jaxpr.debug_info.with_unknown_names()
-    jaxpr = core.Jaxpr([], names + jaxpr.invars, jaxpr.outvars, steps, jaxpr.effects, unnamed)
-    flat = core.jaxpr_as_fun(core.ClosedJaxpr(jaxpr, []))
-    code = jax.jit(flat, keep_unused=True).lower(*constants, *jax.tree.leaves(example)).as_text()
-    return Staged(Program(code, jax.tree.structure(shapes), flat), constants, shapes)
+    return traced

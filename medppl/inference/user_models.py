@@ -16,12 +16,18 @@ from numpyro.infer.util import constrain_fn, initialize_model, log_density
 
 from medppl import checks
 from medppl.inference.containers import InferenceData, Sites, to_arviz
-from medppl.inference.nuts import Run, Sampler, key, seeds
-from medppl.inference.staging import Staged, stage
+from medppl.inference.nuts import Programs, Run, Sampler, key, seeds
+from medppl.inference.staging import compiled_by_row, result_shapes
 
 ANY_SEED = np.zeros(2, dtype=np.uint32)
 START_ATTEMPTS = 25
-Trace = dict[str, dict[str, Any]]
+
+type Trace = dict[str, dict[str, Any]]
+type Dims = dict[str, list[str]]
+
+
+class NoStartError(ValueError):
+    """NUTS found no point of positive density to start from."""
 
 
 def sample_model(
@@ -39,12 +45,14 @@ def sample_model(
     """Stock NUTS in float64 on `model(**arguments)`, in ArviZ's container.
 
     Observed sites go to "observed_data" and, unless `log_likelihood` is off, to the group that
-    `arviz.loo` reads. Factors do not, since they are no likelihood. Later calls on data of the same
-    shapes compile nothing. `nuts_options` go to `numpyro.infer.NUTS`.
+    `arviz.loo` reads, which leaves out masked rows. Factors do not, since they are no likelihood.
+    Plates name their dimensions. Each call compiles the model. `nuts_options` go to
+    `numpyro.infer.NUTS`.
     """
-    run, rng = Run(draws, warmup, chains, progress), np.random.default_rng(seed)
-    groups, _ = UserModel(model, arguments).sample(run, rng, log_likelihood, **nuts_options)
-    return to_arviz(groups, {}, {})
+    run = Run(draws, warmup, chains, progress)
+    rng = np.random.default_rng(seed)
+    idata, _ = UserModel(model, arguments).sample(run, rng, log_likelihood, **nuts_options)
+    return idata
 
 
 @dataclass(frozen=True)
@@ -57,40 +65,21 @@ class UserModel:
     def __post_init__(self) -> None:
         if not callable(self.model) or not isinstance(self.arguments, Mapping):
             raise ValueError("Pass a NumPyro model, and then a dict of its keyword arguments.")
-        # New views keep the user's own arrays out of float64 traces; see `stage`.
+        # New views keep the user's own arrays out of float64 traces; see `staging`.
         views = {n: x.view() if isinstance(x, np.ndarray) else x for n, x in self.arguments.items()}
         object.__setattr__(self, "arguments", views)
 
-    def trace(self, values: Mapping[str, Any], seed: Any = ANY_SEED) -> Trace:
-        """The model's sample sites, with `values` in place of draws."""
-        given = handlers.substitute(handlers.seed(self.model, key(seed)), dict(values))
-        sites = handlers.trace(given).get_trace(**self.arguments)
-        return {name: site for name, site in sites.items() if site["type"] == "sample"}
-
-    def shapes(self) -> tuple[dict[str, tuple[int, ...]], list[str]]:
-        """The shape of each latent or deterministic site, and the names of the latent ones."""
-        names: list[str] = []
-
-        def values(seed: jax.Array) -> dict[str, Any]:
-            guess = handlers.substitute(self._seeded(), substitute_fn=init_to_uniform)
-            trace = handlers.trace(guess).get_trace(**self.arguments)
-            names[:] = [n for n, s in latent(trace).items() if not s["infer"].get("is_auxiliary")]
-            made = [name for name, site in trace.items() if site["type"] == "deterministic"]
-            return {name: trace[name]["value"] for name in names + made}
-
-        return {name: x.shape for name, x in stage(values, ANY_SEED[None]).shapes.items()}, names
-
-    def log_density(self, values: Mapping[str, Any]) -> jax.Array:
-        """log p(values, data), which is −∞ outside the support."""
+    def trace(self, substitute: Callable[..., Any], seed: Any = ANY_SEED) -> Trace:
+        """One run of the model, in which `substitute(site)` gives a site's value, or None."""
+        seeded = handlers.seed(self.model, key(seed))
+        given = handlers.substitute(seeded, substitute_fn=substitute)
         with numpyro.validation_enabled(False):
-            total, trace = log_density(self._seeded(), (), dict(self.arguments), dict(values))
-        inside = [trace[name]["fn"].support(x).all() for name, x in values.items()]
-        return jnp.where(jnp.array(inside).all(), total, -jnp.inf)
+            return handlers.trace(given).get_trace(**self.arguments)
 
     def sample(
         self, run: Run, rng: np.random.Generator, log_likelihood: bool, **options: Any
-    ) -> tuple[dict[str, Sites], np.ndarray]:
-        """ArviZ's groups from a run of NUTS, and the unconstrained coordinates that it moved in."""
+    ) -> tuple[InferenceData, np.ndarray]:
+        """A run of NUTS, and the unconstrained coordinates that it moved in."""
         strategy = options.pop("init_strategy", init_to_uniform)
         starts, observed = self._starts(strategy, run.chains, rng)
         width = sum(x[0].size for x in starts.values())
@@ -98,20 +87,31 @@ class UserModel:
         checks.fits(
             "The draws", (run.chains, run.draws, width), "Lower draws, or set log_likelihood=False."
         )
-        potential = self._potential(starts, options.get("forward_mode_differentiation", False))
-        sampler = _StockSampler(potential.program, settings=repr(options), options=options)
-        flat, stats = sampler.run(potential.constants, starts, run, rng)
+        potential = self._potential(options.get("forward_mode_differentiation", False))
+        sampler = _StockSampler(lambda z, _: potential(z), options=options)
+        flat, stats = sampler.run(None, starts, run, rng)
 
-        def outputs(z: Any) -> dict[str, Any]:
+        dims: Dims = {}
+
+        def outputs(z: Any) -> tuple[dict[str, Any], dict[str, Any]]:
             values = constrain_fn(self._seeded(), (), self.arguments, z, return_deterministic=True)
-            sites = _observed(self.trace(values)) if log_likelihood else {}
+            trace = self.trace(lambda site: values.get(site["name"]))
+            dims.update({name: _dims(trace[name]) for name in [*values, *observed]})
+            sites = observed_sites(trace) if log_likelihood else {}
             pointwise = {name: site["fn"].log_prob(site["value"]) for name, site in sites.items()}
-            return {"posterior": values, "log_likelihood": pointwise}
+            return values, pointwise
 
         z = _unflattened(flat.reshape(-1, flat.shape[-1]), starts)
-        groups = stage(outputs, z).map(z)
-        groups = jax.tree.map(lambda x: x.reshape(*flat.shape[:2], *x.shape[1:]), groups)
-        return groups | {"sample_stats": stats, "observed_data": observed}, flat
+        results = compiled_by_row(outputs, z)(z)
+        values, pointwise = jax.tree.map(
+            lambda x: x.reshape(*flat.shape[:2], *x.shape[1:]), results
+        )
+        groups = {"posterior": values, "sample_stats": stats, "observed_data": observed}
+        idata = to_arviz(groups, dims, {})
+        unmasked = _log_likelihood(pointwise, dims)
+        if unmasked.children:
+            idata["log_likelihood"] = unmasked["log_likelihood"]
+        return idata, flat
 
     def _seeded(self) -> Callable[..., Any]:
         return handlers.seed(self.model, key(ANY_SEED))
@@ -120,31 +120,31 @@ class UserModel:
         """An unconstrained point of positive density for each chain, and the observed values."""
 
         def start(seed: jax.Array) -> tuple[Any, ...]:
-            guess = handlers.substitute(
-                handlers.seed(self.model, key(seed)), substitute_fn=strategy
-            )
+            seeded = handlers.seed(self.model, key(seed))
+            guess = handlers.substitute(seeded, substitute_fn=strategy)
             density, trace = log_density(guess, (), dict(self.arguments), {})
             z = {
                 name: biject_to(site["fn"].support).inv(site["value"])
-                for name, site in latent(trace).items()
+                for name, site in latent_sites(trace).items()
                 if not site["fn"].support.is_discrete
             }
-            return z, jnp.isfinite(density), {n: s["value"] for n, s in _observed(trace).items()}
+            observed = {name: site["value"] for name, site in observed_sites(trace).items()}
+            return z, jnp.isfinite(density), observed
 
-        attempt = stage(start, seeds(rng, chains))
+        attempt = compiled_by_row(start, seeds(rng, chains))
         for _ in range(START_ATTEMPTS):
-            z, valid, observed = attempt.map(seeds(rng, chains))
+            z, valid, observed = attempt(seeds(rng, chains))
             if not z:
                 raise ValueError("The model has no continuous latent site to sample.")
             if valid.any():
                 chosen = np.where(valid, np.arange(chains), valid.argmax())
                 return jax.tree.map(itemgetter(chosen), z), jax.tree.map(itemgetter(0), observed)
-        raise ValueError(
+        raise NoStartError(
             "The model's density is zero or NaN wherever NUTS tried to start. Look for NaN in the "
             "data, and for observations outside their distribution's support."
         )
 
-    def _potential(self, starts: Sites, forward: bool) -> Staged:
+    def _potential(self, forward: bool) -> Callable[[Any], jax.Array]:
         """NumPyro's own potential, without the search for a start that it is made along with."""
         made = []
 
@@ -152,33 +152,72 @@ class UserModel:
             settings = {"model_kwargs": self.arguments, "forward_mode_differentiation": forward}
             made.append(initialize_model(key(seed), self.model, **settings).potential_fn)
 
-        with jax.enable_x64(True):
-            jax.eval_shape(make, ANY_SEED)
-        return stage(made[0], starts)
+        result_shapes(make, ANY_SEED)
+        return made[-1]
 
 
 @dataclass(frozen=True)
 class _StockSampler(Sampler):
-    """NumPyro's own defaults. `settings` spells out the options, which may not be hashable."""
+    """NUTS with NumPyro's own defaults, compiled for one run alone."""
 
-    settings: str = ""
-    options: Mapping[str, Any] = field(default_factory=dict, compare=False)
+    options: Mapping[str, Any] = field(default_factory=dict)
 
     def kernel(self, data: Any) -> NUTS:
         return NUTS(potential_fn=lambda z: self.potential(z, data), **self.options)
 
+    def programs(self, warmup: int, together: bool) -> Programs:
+        return Programs.of(self, warmup, together)
 
-def latent(trace: Trace) -> Trace:
+
+def latent_sites(trace: Trace) -> Trace:
     """The sites that are sampled."""
     return {n: s for n, s in trace.items() if s["type"] == "sample" and not s["is_observed"]}
 
 
-def _observed(trace: Trace) -> Trace:
+def observed_sites(trace: Trace) -> Trace:
+    """The sites that hold data. A factor holds none."""
     return {
         name: site
         for name, site in trace.items()
         if site.get("is_observed") and not site["infer"].get("is_auxiliary")
     }
+
+
+def _dims(site: dict[str, Any]) -> list[str]:
+    """A name for each axis of a site's value: its plate's, or ArviZ's usual one."""
+    shape = jnp.shape(site["value"])
+    names = [f"{site['name']}_dim_{axis}" for axis in range(len(shape))]
+    plates = [each for each in site["cond_indep_stack"] if each.name not in ("chain", "draw")]
+    # A deterministic site does not say how many of its axes lie to the right of its plates.
+    event_dims = [site["fn"].event_dim] if site["type"] == "sample" else range(len(shape))
+    for event_dim in event_dims:
+        axes = {len(shape) - event_dim + plate.dim: plate for plate in plates}
+        if all(axis >= 0 and shape[axis] == plate.size for axis, plate in axes.items()):
+            return [axes[axis].name if axis in axes else name for axis, name in enumerate(names)]
+    return names
+
+
+def _log_likelihood(pointwise: Sites, dims: Dims) -> InferenceData:
+    """The group that `arviz.loo` reads, without masked entries, which are 0 in every draw.
+
+    A site that loses entries has one dimension, labelled by the positions of the rest.
+    """
+    kept: Sites = {}
+    kept_dims: Dims = {}
+    coords = {}
+    for name, values in pointwise.items():
+        is_observed = values.any(axis=(0, 1))
+        own = dims[name][: is_observed.ndim]
+        if is_observed.all():
+            kept[name] = values
+            kept_dims[name] = own
+        elif is_observed.any():
+            is_shared = any(set(own) & set(dims[other]) for other in pointwise if other != name)
+            dim = own[0] if len(own) == 1 and not is_shared else f"{name}_observed"
+            kept[name] = values[:, :, is_observed]
+            kept_dims[name] = [dim]
+            coords[dim] = np.flatnonzero(is_observed)
+    return to_arviz({"log_likelihood": kept}, kept_dims, coords)
 
 
 def _unflattened(flat: np.ndarray, like: Sites) -> Sites:
