@@ -10,6 +10,13 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+@pytest.fixture(autouse=True)
+def _array_api_check(request, monkeypatch):
+    """scikit-learn skips its check of the array API unless this variable is set."""
+    if "check_array_api" in request.node.name:
+        monkeypatch.setenv("SCIPY_ARRAY_API", "1")
+
+
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)

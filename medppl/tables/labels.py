@@ -151,10 +151,9 @@ def _not_among(labels: list[Any], classes: np.ndarray) -> list[Any]:
 
 def _enum_members(labels: list[Any]) -> list[Any] | None:
     """All members of the one enum that the labels come from, if there is one."""
-    kinds = set(map(type, labels))
-    if len(kinds) != 1 or not isinstance(labels[0], Enum):
+    if len(set(map(type, labels))) != 1 or not isinstance(labels[0], Enum):
         return None
-    return list(dict.fromkeys(kinds.pop().__members__.values()))
+    return list(dict.fromkeys(type(labels[0]).__members__.values()))
 
 
 def _is_auto(unlabeled: Any) -> bool:
