@@ -43,7 +43,8 @@ def test_batches_hide_labels_and_keep_rows_with_theirs(container, names):
 
 
 def test_isolet_from_openml_or_a_file(monkeypatch, tmp_path):
-    twice, once = np.repeat(np.arange(1, 27), 2), np.arange(1, 27)
+    twice = np.repeat(np.arange(1, 27), 2)
+    once = np.arange(1, 27)
     y = np.concatenate([np.tile(twice, 60), np.tile(once, 120), np.tile(twice, 30)])
     y = np.delete(y, [5309, 5933, 6420])
     X = np.broadcast_to(np.arange(7797, dtype=np.float32)[:, None], (7797, 617))

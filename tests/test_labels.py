@@ -42,7 +42,8 @@ def pattern(low, high, missing):
     ],
 )
 def test_every_form_of_missing_label_gives_the_same_model(y, classes):
-    clf, clean = BayesianSVC().fit(X, y), BayesianSVC().fit(X, np.array(pattern(0, 1, np.nan)))
+    clf = BayesianSVC().fit(X, y)
+    clean = BayesianSVC().fit(X, np.array(pattern(0, 1, np.nan)))
     assert repr(clf.classes_.tolist()) == repr(classes)
     assert_array_equal(clf.predict_proba(X), clean.predict_proba(X))
     assert clf.score(X, y) == 1
@@ -157,7 +158,8 @@ def test_a_late_slip_is_no_class(classes, late, message):
 
 def test_named_scorers_work_or_the_folds_say_why_not(rng):
     truth = rng.random(60) < 0.5
-    rows, y = rng.normal(size=(60, 1)) + 3 * truth[:, None], pd.Series(truth, dtype=object)
+    rows = rng.normal(size=(60, 1)) + 3 * truth[:, None]
+    y = pd.Series(truth, dtype=object)
     y[::7] = None
     with pytest.raises(ValueError, match="unknown format"):  # whatever the estimator and the folds
         roc_auc_score(y.dropna(), rows[y.notna(), 0])

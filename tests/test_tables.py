@@ -89,7 +89,8 @@ def test_rows_without_names_are_matched_by_position_with_a_warning():
 
 def test_time_is_read_in_days_whatever_its_resolution_or_zone():
     when = pd.Series(pd.to_datetime(["2024-03-01", None, "2024-08-01"]))
-    schema, aware = Schema.of(column(when)), when.dt.tz_localize("UTC").dt.tz_convert("Asia/Tokyo")
+    schema = Schema.of(column(when))
+    aware = when.dt.tz_localize("UTC").dt.tz_convert("Asia/Tokyo")
     for same in (when.astype("M8[ns]"), when.astype("M8[s]"), aware, when.dt.date):
         for X in (column(same), pl.from_pandas(column(same))):
             assert_allclose(schema.read(X)[:, 0], [19783, NAN, 19936], rtol=1e-15)
@@ -173,6 +174,8 @@ def test_doubts_are_raised_in_prediction_too():
 def test_a_file_read_with_the_wrong_separator_is_refused():
     with pytest.raises(ValueError, match="another sep="):
         Schema.of(pd.read_csv(io.StringIO("sex;stage\nF;I\nM;II")))
+    with pytest.raises(ValueError, match=r"no columns.*another sep="):
+        Schema.of(pd.read_csv(io.StringIO("sex;y\nF;1\nM;0")).iloc[:, :-1])
 
 
 def test_infinity_is_refused_with_its_place():
@@ -191,7 +194,8 @@ def test_wide_sparse_rows_need_no_record_for_each_column():
 
 
 def test_an_index_in_another_order_is_refused():
-    X, y = pd.DataFrame({"a": [1, 2, 3]}, index=[7, 8, 9]), pd.Series([0, 1, 0], index=[9, 8, 7])
+    X = pd.DataFrame({"a": [1, 2, 3]}, index=[7, 8, 9])
+    y = pd.Series([0, 1, 0], index=[9, 8, 7])
     with pytest.raises(ValueError, match=r"y.loc\[X.index\]"):
         check_aligned(X, y, "y")
     for paired in (y.loc[X.index], y.to_numpy(), y.reset_index(drop=True), None):

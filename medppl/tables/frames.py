@@ -19,11 +19,13 @@ def opened(X: Any) -> tuple[tuple[Any, ...] | None, Table]:
     if type(X) is np.ndarray and X.dtype == float and X.ndim == 2 and X.size:
         return None, X
     X = in_memory(X)
-    if isinstance(X, pd.DataFrame) and X.shape[1]:
+    if not (isinstance(X, pd.DataFrame) or _is_polars_frame(X)):
+        return None, _unnamed_table(X)
+    if X.shape[1] == 0:
+        raise ValueError("X has no columns. If its file has several, read it with another sep=.")
+    if isinstance(X, pd.DataFrame):
         return tuple(X.columns.tolist()), _pandas_table(X)
-    if _is_polars_frame(X) and X.width:
-        return tuple(X.columns), [_from_polars(column) for column in X.get_columns()]
-    return None, _unnamed_table(X)
+    return tuple(X.columns), [_from_polars(column) for column in X.get_columns()]
 
 
 def in_memory(X: Any) -> Any:

@@ -47,10 +47,11 @@ class ScoredRows:
     @cached_property
     def columns(self) -> list[Ranked]:
         """The columns that vary."""
-        ranked = [self._ranked(j, cells) for j, cells in self._cells()]
+        ranked = [self._ranked(j, cells) for j, cells in self.cells()]
         return [each for each in ranked if each.ranks.any()]
 
-    def _cells(self) -> Iterator[tuple[int, np.ndarray]]:
+    def cells(self) -> Iterator[tuple[int, np.ndarray]]:
+        """Each column's position and cells."""
         if isinstance(self.rows, np.ndarray):
             return enumerate(self.rows.T)
         counts = np.bincount(self.rows.indices, minlength=self.schema.width)
@@ -97,6 +98,9 @@ class _Pair:
     names: str
 
     def order(self) -> np.ndarray:
+        in_place = np.arange(len(self.other.codes))
+        if self._has_labels_in(in_place) and self._is_subtable():
+            return in_place
         if not self._has_same_labels():
             raise ValueError(
                 f"{self.names} were fitted to different labels, or with other weights, so their "
@@ -137,6 +141,17 @@ class _Pair:
             if len(twins) == 1 and (column.is_distinctive or _have_one_name(column, twins[0]))
         ]
 
+    def _is_subtable(self) -> bool:
+        """Whether each column of the other table is one of the reference's, cell by cell."""
+        ours = {cells.tobytes() for _, cells in self.reference.cells()}
+        return all(cells.tobytes() in ours for _, cells in self.other.cells())
+
+    def _has_labels_in(self, order: np.ndarray) -> bool:
+        """Whether the order pairs rows of one label and weight."""
+        if not np.array_equal(self.reference.codes, self._other_codes[order]):
+            return False
+        return np.allclose(self.reference.weights, self.other.weights[order], atol=0)
+
     def _has_same_labels(self) -> bool:
         ours = np.lexsort([self.reference.weights, self.reference.codes])
         theirs = np.lexsort([self.other.weights, self._other_codes])
@@ -167,9 +182,7 @@ class _Pair:
 
     def _agrees(self, order: np.ndarray) -> bool:
         """Whether the order pairs like with like, in labels, weights and shared columns."""
-        if not np.array_equal(self.reference.codes, self._other_codes[order]):
-            return False
-        if not np.allclose(self.reference.weights, self.other.weights[order], atol=0):
+        if not self._has_labels_in(order):
             return False
         # Where every column has a twin, one table is most likely a part of the other.
         is_nested = all(twins for _, twins in self._alike)

@@ -35,7 +35,8 @@ MODELS = {
 def batch(form, classes, share, seed, n=20):
     """Rows, and labels with None where they are hidden. Only `random` keeps its stream for good."""
     uniform = np.random.default_rng(seed).random
-    codes, width = np.arange(n) % len(classes), 30 if form == "sparse" else 3
+    codes = np.arange(n) % len(classes)
+    width = 30 if form == "sparse" else 3
     X = uniform((n, width)) + uniform((n, width)) + (codes[:, None] == np.arange(width) % 3)
     y = [
         classes[code] if shown else None
@@ -47,7 +48,8 @@ def batch(form, classes, share, seed, n=20):
 
 
 if __name__ == "__main__":
-    folder, expected = Path(__file__).parent / sys.argv[1], {}
+    folder = Path(__file__).parent / sys.argv[1]
+    expected = {}
     folder.mkdir()
     for kind in ("MEDClassifier", "BayesianSVC"):
         for name, (settings, classes, form, n_batches, share) in MODELS.items():
