@@ -157,7 +157,7 @@ class MEDUpdate:
         rows += comparisons.judged(med_checks.moment_gaps(claim, draws, names, rng), level)
         rows += comparisons.chain_checks(draws.coordinates, draws.stats["diverging"], LEAST_ESS)
         entries = (draws.sites["theta"] - claim.mean) / np.linalg.norm(claim.gaussian.root, axis=1)
-        return Findings(rows, hints, draws, Marginals(names, entries.reshape(-1, len(names))))
+        return Findings(rows, hints, draws, Marginals(names, np.concatenate(entries)))
 
     @property
     def covered(self) -> str:

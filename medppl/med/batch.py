@@ -17,8 +17,8 @@ class Batch:
     """Rows X, a mask of those that carry a label, and the Laplacian L of their graph, if any.
 
     The normalised Laplacian does not annihilate constants. With `centred`, smoothness is measured
-    on the graph's rows less their mean, so that a constant in the score costs nothing. Where X holds
-    a kernel's features, `rows` may keep what they were made from.
+    on the graph's rows less their mean, so that a constant in the score costs nothing. Where X
+    holds a kernel's features, `rows` may keep what they were made from.
     """
 
     X: np.ndarray

@@ -3,6 +3,7 @@
 from medppl.plots.adaptation import score_densities
 from medppl.plots.boundaries import boundary
 from medppl.plots.columns import effects, risk
+from medppl.plots.factors import factors
 from medppl.plots.scores import calibration
 from medppl.plots.streams import accuracy, weights
 from medppl.plots.validation import densities, errors
@@ -14,6 +15,7 @@ __all__ = [
     "densities",
     "effects",
     "errors",
+    "factors",
     "risk",
     "score_densities",
     "weights",

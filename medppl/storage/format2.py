@@ -13,6 +13,7 @@ from medppl.features.kernels import RBF, Linear, Polynomial, Sum
 from medppl.features.map import FeatureMap
 from medppl.likelihoods.calibration import Calibration
 from medppl.med.batch import Batch
+from medppl.med.factors import Factors
 from medppl.med.posterior import MEDPosterior
 from medppl.settings.options import Options
 from medppl.settings.prior import Graph, Prior
@@ -43,7 +44,8 @@ PARTS: dict[str, tuple[type, dict[str, str]]] = {
     ),
     "med model": (
         Sequential,
-        _MODEL | _keys("posteriors reviewed", graph="graph_name", settled="is_settled"),
+        _MODEL
+        | _keys("posteriors reviewed factors probes", graph="graph_name", settled="is_settled"),
     ),
     "given": (Inputs, _keys("classes declared memory", table="schema", settings="options")),
     "settings": (Options, _keys(_SETTINGS)),
@@ -76,6 +78,7 @@ PARTS: dict[str, tuple[type, dict[str, str]]] = {
             theta="gaussian",
         ),
     ),
+    "factors": (Factors, _keys(" ".join(Factors._fields))),
     "batch": (Batch, _keys("labelled laplacian centred", features="X")),
     "calibration": (Calibration, _keys("slope mixing offset scores codes weights n_unused doubt")),
     "record": (

@@ -20,6 +20,7 @@ from medppl.features.basis import Basis
 from medppl.features.encoding import Encoding
 from medppl.features.kernels import Linear, Rows
 from medppl.likelihoods.calibration import Calibration
+from medppl.med.factors import PROBE_ROWS, Factors
 from medppl.med.posterior import MEDPosterior
 from medppl.settings.choice import graph_rows
 from medppl.settings.prior import Graph, Prior
@@ -30,7 +31,10 @@ from medppl.stream.memory import Arrivals, LabelledRows, Memory
 from medppl.stream.state import State
 from medppl.stream.step import Step
 
-KEPT_ROWS, KEPT_CELLS, LEAST_PER_CLASS = 2_000, 2**23, 20
+KEPT_ROWS = 2_000
+KEPT_CELLS = 2**23
+LEAST_PER_CLASS = 20
+KEPT_FACTORS = 100  # batches
 FIXED = ("kernel", "gamma", "degree", "prior_sd", "intercept_sd", "standardize")
 
 
@@ -39,7 +43,8 @@ class Sequential(State):
     """One posterior for each score, all with one covariance.
 
     `reviewed` is the number of rows at the last look at the columns' scales.
-    `is_settled` ends the warm-up.
+    `is_settled` ends the warm-up. `factors` sums up the latest updates, and where θ is in a basis
+    it does so by the scores of the rows `probes`.
     """
 
     calibration: Calibration
@@ -47,6 +52,8 @@ class Sequential(State):
     graph_name: str | None
     reviewed: int
     is_settled: bool
+    factors: tuple[Factors, ...] = ()
+    probes: Rows | None = None
 
     @cached_property
     def posterior(self) -> Posterior:  # type: ignore[override]
@@ -69,18 +76,35 @@ class Sequential(State):
     def mean_scores(self, X: Rows) -> np.ndarray:
         return self.features.times(X, self._mean)
 
+    def with_factors(self, earlier: Self | None) -> Self:
+        """With the summary of the last update added to those of the state before it."""
+        memory = self.inputs.memory
+        probes = earlier.probes if earlier else None
+        seen = None
+        if self.features.basis:
+            if probes is None or probes.shape[0] < PROBE_ROWS:
+                probes = memory.kept.rows[:PROBE_ROWS].copy()
+            features, missed = self.seen(probes)
+            seen = features[:, :-1], missed
+        latest = Factors.of(memory.n_batches, self.posteriors, seen)
+        older = earlier.factors[1 - KEPT_FACTORS :] if earlier else ()
+        return replace(self, factors=(*older, latest), probes=probes)
+
     @cached_property
     def _mean(self) -> np.ndarray:
         return np.array([np.append(each.mean, each.intercept) for each in self.posteriors])
 
     @classmethod
     def _first(cls, inputs: Inputs) -> tuple[Self, np.ndarray]:
-        return cls._afresh(inputs, inputs.encoding(_standing_for(inputs.memory)))
+        state, chances = cls._afresh(inputs, inputs.encoding(_standing_for(inputs.memory)))
+        return state.with_factors(None), chances
 
     @classmethod
     def _afresh(cls, inputs: Inputs, encoding: Encoding) -> tuple[Self, np.ndarray]:
         """One update of the prior on all kept rows, and their held-out probabilities."""
-        memory, kept, options = inputs.memory, inputs.memory.kept, inputs.options
+        memory = inputs.memory
+        kept = memory.kept
+        options = inputs.options
         columns = encoding(kept.rows)
         sample, place = Sample.merged(columns, kept.codes, kept.weights, len(inputs.classes))
         is_early = memory.n_batches == 1 or memory.n_labels < options.warmup_rows
@@ -121,14 +145,17 @@ class Sequential(State):
         self, inputs: Inputs, batch: Arrivals, labelled: LabelledRows
     ) -> tuple[Self, np.ndarray]:
         forecast = self.mean_scores(labelled.rows)
-        return self._updated(inputs, batch, labelled, forecast), self.chances(forecast)
+        state = self._updated(inputs, batch, labelled, forecast)
+        return state.with_factors(self), self.chances(forecast)
 
     def _updated(
         self, inputs: Inputs, batch: Arrivals, labelled: LabelledRows, forecast: np.ndarray
     ) -> Self:
-        memory, options, encoding = inputs.memory, inputs.options, self.features.encoding
+        memory = inputs.memory
+        options = inputs.options
+        encoding = self.features.encoding
         if not self.is_settled:
-            return self._first(inputs)[0]
+            return self._afresh(inputs, inputs.encoding(_standing_for(memory)))[0]
         for name in FIXED:
             if getattr(options, name) != getattr(self.inputs.options, name):
                 raise ValueError(
@@ -138,19 +165,23 @@ class Sequential(State):
         is_due = memory.n_rows >= GROWTH * self.reviewed
         if is_due or encoding.is_surprised(batch.rows):
             suited = inputs.encoding(_standing_for(memory))
-            if not (renewed := encoding.renewed(suited)):
+            renewed = encoding.renewed(suited)
+            if not renewed:
                 return self._afresh(inputs, suited)[0]
             encoding = renewed
 
-        columns, features = encoding(labelled.rows), replace(self.features, encoding=encoding)
-        shuffled, others = columns[spread_out(len(labelled.codes))], columns[:0]
+        columns = encoding(labelled.rows)
+        features = replace(self.features, encoding=encoding)
+        shuffled = columns[spread_out(len(labelled.codes))]
+        others = columns[:0]
         if options.beta:
             unlabelled = np.flatnonzero(batch.codes < 0)
             others = encoding(batch.rows[unlabelled[spread_out(len(unlabelled))[:GRAPH_ROWS]]])
         step = Step(inputs, features, self.posteriors, self.amplitude, columns, labelled.codes)
         step = step.with_room(shuffled, others)
         if options.beta:
-            joined, smoothing = graph_rows(shuffled, others), Smoothing("L", options.beta)
+            joined = graph_rows(shuffled, others)
+            smoothing = Smoothing("L", options.beta)
             graph = Graph.over(joined, smoothing, len(batch.codes), options, step.features.rank)
             step = replace(step, graph=graph)
         features, posteriors, held_out, optimism, constraints = step.taken()
@@ -201,7 +232,8 @@ def _copies(sample: Sample) -> np.ndarray:
 
 def _standing_for(memory: Memory) -> np.ndarray:
     """Weights of mean 1 that give the kept rows the stream's class balance."""
-    codes, counts = memory.kept.codes, memory.counts
+    codes = memory.kept.codes
+    counts = memory.counts
     return (counts[codes] / np.bincount(codes)[codes]) * len(codes) / max(counts.sum(), 1)
 
 

@@ -10,7 +10,6 @@ from scipy import sparse
 from medppl import checks
 from medppl.algebra.gaussian import Gaussian
 from medppl.algebra.wide import used_columns
-from medppl.ep.posteriors import widened_root
 from medppl.features.basis import Basis
 from medppl.features.kernels import Linear, Rows, stack, stretched
 from medppl.features.map import FeatureMap, affordable_rank
@@ -19,25 +18,24 @@ from medppl.med.design import Design
 from medppl.med.leave_one_out import leave_one_out
 from medppl.med.margins import MARGINS
 from medppl.med.posterior import MEDPosterior
-from medppl.med.update import update_each
+from medppl.med.update import update_each, widened
 from medppl.med.solver import solve_margins
 from medppl.settings.choice import JUDGED_ROWS
 from medppl.settings.prior import Graph
 from medppl.stream.inputs import Inputs
 from medppl.tables.labels import signs
 
-UNLABELLED_RANK = 256  # past this, unlabelled landmarks would only crowd out labelled ones
 WIDE_TOLERANCE = 1e-2  # of the margin; the update within the basis goes on from there
 
 
 class Updated(NamedTuple):
-    """For each score: a posterior, the rows' held-out scores and optimism, and the constraints."""
+    """For each score: a posterior, the rows' held-out scores and optimism, and their leverages' sum."""
 
     features: FeatureMap
     posteriors: tuple[MEDPosterior, ...]
     held_out: np.ndarray
     optimism: np.ndarray
-    constraints: np.ndarray
+    degrees_of_freedom: np.ndarray
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,7 +56,9 @@ class Step:
     @cached_property
     def is_wide(self) -> bool:
         """Whether this is a linear model of many wide sparse rows, and nothing smooths it."""
-        basis, root, inputs = self.features.basis, self.priors[0].gaussian.root, self.inputs
+        basis = self.features.basis
+        root = self.priors[0].gaussian.root
+        inputs = self.inputs
         return (
             sparse.issparse(self.columns)
             and isinstance(basis and basis.kernel, Linear)
@@ -68,45 +68,63 @@ class Step:
         )
 
     def with_room(self, labelled: Rows, unlabelled: Rows) -> Self:
-        """With these encoded rows in the basis, if there is one.
-
-        A full basis gives up its least useful quarter first: a batch with no coordinates of its own
-        would overwrite the old ones.
-        """
-        features, max_rank = self.features, self.inputs.options.max_rank
-        if not features.basis or self.is_wide:
+        """With these encoded rows in the basis, if there is one, and the labelled ones first."""
+        if not self.features.basis or self.is_wide:
             return self
-        n, rank = labelled.shape[0], features.rank
+        max_rank = self.inputs.options.max_rank
+        n = labelled.shape[0]
         budget = affordable_rank(n, max_rank)
         remedy = "Lower max_rank, or pass the rows to partial_fit in smaller batches."
-        checks.fits("This batch's features", (n, max(budget, min(rank, max_rank))), remedy)
-        means, root = self._means, self.priors[0].gaussian.root
-        if rank + n > max_rank and rank > max_rank * 3 // 4:
-            basis, kept = features.basis.pruned(means.T, max_rank * 3 // 4)
-            features, means, root = replace(features, basis=basis), means @ kept, kept.T @ root
-            root = np.linalg.cholesky(root @ root.T)
-        features = features.grown(labelled, budget).grown(unlabelled, min(budget, UNLABELLED_RANK))
-        if added := features.rank - len(root):
-            means = np.pad(means, ((0, 0), (0, added)))
-            root = widened_root(np.pad(root, (0, 1)), np.full(added, self.amplitude))[:-1, :-1]
-        return self._in(features, means, np.ascontiguousarray(root))
+        most = max(budget, min(self.features.rank, max_rank))
+        checks.fits("This batch's features", (n, most), remedy)
+
+        step = self
+        if self.features.rank + n + min(unlabelled.shape[0], max_rank // 4) > max_rank:
+            # A batch with too few coordinates of its own would overwrite the old ones. So the least
+            # useful quarter goes, or more if unlabelled landmarks stand in the way of labelled ones.
+            earlier_labels = self.inputs.memory.n_labels - n
+            step = self._pruned(min(max_rank * 3 // 4, max(max_rank - n, earlier_labels)))
+        features = step.features.grown(labelled, budget).grown(unlabelled, budget)
+        if features.rank == step.features.rank:
+            return step
+        root = widened(step.priors[0].gaussian, features.rank, self.amplitude).root
+        means = np.pad(step._means, ((0, 0), (0, features.rank - step.features.rank)))
+        return step._in(features, means, root)
 
     def taken(self, copies: np.ndarray | float = 1.0) -> Updated:
         """The update. When a row is held out, so many `copies` of it leave."""
-        n, options, graph = len(self.codes), self.inputs.options, self.graph
-        y, columns, laplacian = signs(self.codes, len(self.inputs.classes)), self.columns, None
+        n = len(self.codes)
+        options = self.inputs.options
+        y = signs(self.codes, len(self.inputs.classes))
         step, wide = self._spanned(y) if self.is_wide else (self, None)
-        if graph:
-            columns = stack([columns, graph.columns])
-            laplacian = sparse.block_diag([sparse.csr_array((n, n)), graph.laplacian], format="csr")
+        columns = self.columns
+        laplacian = None
+        beta = 0.0
+        if self.graph:
+            columns = stack([columns, self.graph.columns])
+            blocks = [sparse.csr_array((n, n)), self.graph.laplacian]
+            laplacian = sparse.block_diag(blocks, format="csr")
+            beta = self.graph.beta
         X = step.features.basis.features(columns) if step.features.basis else columns
         batch = Batch(X, np.arange(len(X)) < n, laplacian, centred=True)
-        beta = graph.beta if graph else 0.0
         found = update_each(list(step.priors), batch, y, options.C, beta, margin=options.margin)
-        left_out, counts = zip(*(leave_one_out(each, copies, wide) for each in found), strict=True)
-        fitted = np.array([batch.X_labelled @ each.mean + each.intercept for each in found]).T
-        held_out = np.column_stack(left_out)
-        return Updated(step.features, tuple(found), held_out, fitted - held_out, np.array(counts))
+
+        left_out = [leave_one_out(each, copies, wide) for each in found]
+        held_out = np.column_stack([each.scores for each in left_out])
+        fitted = np.column_stack([batch.X_labelled @ each.mean + each.intercept for each in found])
+        degrees_of_freedom = np.array([each.degrees_of_freedom for each in left_out])
+        return Updated(step.features, tuple(found), held_out, fitted - held_out, degrees_of_freedom)
+
+    def _pruned(self, rank: int) -> Self:
+        """With θ's priors marginalised to the best `rank` landmarks."""
+        basis = self.features.basis
+        assert basis
+        if basis.rank <= rank:
+            return self
+        basis, Q = basis.pruned(self._means.T, rank)
+        wide_root = Q.T @ self.priors[0].gaussian.root
+        root = np.linalg.cholesky(wide_root @ wide_root.T)
+        return self._in(replace(self.features, basis=basis), self._means @ Q, root)
 
     def _spanned(self, signs: np.ndarray) -> tuple[Self, sparse.csr_array]:
         """In a basis of the old means and their moves alone; and the rows, whitened.
@@ -114,13 +132,16 @@ class Step:
         Without smoothing θ keeps its prior's covariance, and the update has the same solution in
         any subspace that holds those. They are found among all the columns, by iteration.
         """
-        basis, options = self.features.basis, self.inputs.options
+        basis = self.features.basis
+        options = self.inputs.options
         assert basis
         assert isinstance(basis.kernel, Linear)
-        sd, margin = self.amplitude * basis.kernel.sd, MARGINS[options.margin](options.C)
+        sd = self.amplitude * basis.kernel.sd
+        margin = MARGINS[options.margin](options.C)
         old = sparse.csr_array(self._means @ basis.whitener.T) @ basis.landmarks  # f = k(·, old)
         used, rows = used_columns(stretched(self.columns, sd))
-        design, to_white = Design(rows, sparse.eye_array(len(used))), sd / self.amplitude**2
+        design = Design(rows, sparse.eye_array(len(used)))
+        to_white = sd / self.amplitude**2
         problems = zip(stretched(old, to_white)[:, used].toarray(), self.priors, signs, strict=True)
         solve = partial(solve_margins, design, margin=margin, tolerance=WIDE_TOLERANCE)
         moves = sparse.csr_array(
