@@ -133,11 +133,14 @@ def isolet_stream(path: str | PathLike[str] | None = None, *, letters: bool = Fa
         y = [str(label).strip("'") for label in y]
     elif str(path).endswith(".npz"):
         with np.load(path) as file:
-            X, y = file["X"], file["y"]
+            X = file["X"]
+            y = file["y"]
     else:
         table = np.loadtxt(path, delimiter=",", ndmin=2)
-        X, y = table[:, :-1], table[:, -1]
-    X, y = checks.array("Isolet's X", X, ISOLET_SHAPE), checks.array("Isolet's y", y, (len(X),))
+        X = table[:, :-1]
+        y = table[:, -1]
+    X = checks.array("Isolet's X", X, ISOLET_SHAPE)
+    y = checks.array("Isolet's y", y, (len(X),))
     # In parts 3 and 4 a pass through the alphabet says each letter once, and elsewhere twice.
     passes = np.repeat([52, 26, 52], [60, 120, 30]) - np.isin(np.arange(210), ISOLET_SHORT_PASSES)
     restarts = np.flatnonzero(np.diff(y) < 0) + 1
@@ -156,7 +159,8 @@ def _simulated(
     """Batches of 97 to 103 rows and 1,000 test rows, as on the poster; classes have even odds."""
     rng = np.random.default_rng(seed)
     y_test = rng.choice([-1.0, 1.0], 1000)
-    X_test, parts = draw(y_test, rng), []
+    X_test = draw(y_test, rng)
+    parts = []
     for _ in range(checks.count("n_batches", n_batches)):
         y = rng.choice([-1.0, 1.0], rng.integers(97, 104))
         parts.append((draw(y, rng), _hide(y, labelled, rng)))

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from helpers import blobs, stream
 from numpy.testing import assert_allclose
+from recursion import kernel_recursion
 from scipy import sparse
 from sklearn.base import clone
 from sklearn.datasets import make_moons
@@ -48,6 +49,37 @@ def test_the_basis_equals_the_kernel_recursion(rng, kernel, exact):
     found_mean, found_variance = clf.latent_mean_and_variance(X)
     assert_allclose(found_mean, mean + b, atol=1e-5)
     assert_allclose(found_variance, K.diagonal(), atol=1e-5)
+
+
+def smoothed_stream(batches, beta, max_rank):
+    settings = {"prior_sd": 1.0, "intercept_sd": 1.0, "standardize": False, "warmup_rows": 0}
+    clf = medppl.MEDClassifier(rbf_kernel, beta=beta, max_rank=max_rank, **settings)
+    for batch in batches:
+        clf.partial_fit(*batch)
+    return clf
+
+
+@pytest.mark.parametrize("beta", [0.001, 0.1])
+def test_a_basis_that_overflows_stays_near_the_kernel_recursion(rng, beta):
+    X, y = blobs(rng, 1800, 6)
+    batches = medppl.datasets.batches(X[:800], y[:800], 50, labelled=0.2)
+    clf = smoothed_stream(batches, beta, max_rank=300)
+    assert clf.history_["rank"].max() <= 300
+    expected = kernel_recursion(rbf_kernel, batches, X[800:], beta, centred=True)[0]
+    found = clf.latent_mean_and_variance(X[800:])[0]
+    assert np.std(found - expected) < 0.5 * beta * expected.std()
+    assert np.mean(found * y[800:] > 0) == pytest.approx(np.mean(expected * y[800:] > 0), abs=0.005)
+
+
+@pytest.mark.parametrize("sizes", [[45] * 12, [300, 20, 20], [150, 400]])
+def test_scores_are_continuous_in_beta_when_unlabelled_rows_fill_the_basis(rng, sizes):
+    batches = [blobs(rng, n, 20, labelled=0.2) for n in sizes]
+    X, _ = blobs(rng, 100, 20)
+    plain, smoothed = (
+        smoothed_stream(batches, beta, max_rank=160).latent_mean_and_variance(X)[0]
+        for beta in (0, 1e-8)
+    )
+    assert_allclose(smoothed, plain, atol=1e-5)
 
 
 def test_pruning_keeps_the_scores_at_the_remaining_landmarks(rng):

@@ -48,7 +48,7 @@ def knn_laplacian(
     checks.choice("metric", metric, ("euclidean", "cosine"))
     if bandwidth is not None:
         checks.number("bandwidth", bandwidth, above=0)
-    if k < 1:
+    if k < 1 or rows.shape[1] == 0:
         return sparse.csr_array((n, n))
     checks.fits("The graph", (n, k), "Lower n_neighbors.")
 
@@ -75,56 +75,24 @@ def knn_laplacian(
 
 def _neighbours(X: Rows, k: int) -> tuple[np.ndarray, np.ndarray]:
     """Each row's k nearest other rows, and the squared distances to them."""
+    from sklearn.neighbors import NearestNeighbors  # slow to import, and only smoothing needs it
+
     n = X.shape[0]
-    if n > EXACT_ROWS and X.shape[1] <= TREE_COLUMNS and not sparse.issparse(X):
-        return _tree_search(X, k)
-    n_blocks = 1 if n <= EXACT_ROWS else max(1, round(n / max(BLOCK_ROWS, 4 * k)))
-    neighbours, squared = np.empty((n, k), dtype=np.intp), np.empty((n, k))
+    suits_tree = X.shape[1] <= TREE_COLUMNS and not sparse.issparse(X)
+    search = NearestNeighbors(n_neighbors=k, algorithm="kd_tree" if suits_tree else "brute")
+    is_exact = suits_tree or n <= EXACT_ROWS
+    n_blocks = 1 if is_exact else max(1, round(n / max(BLOCK_ROWS, 4 * k)))
+    neighbours = np.empty((n, k), dtype=np.intp)
+    squared = np.empty((n, k))
     for members in _compact_blocks(X, np.arange(n), n_blocks):
-        local, squared[members] = _exhaustive_search(X[members], k)
-        neighbours[members] = members[local]
+        rows = X[members]
+        # Equal distances differ in their last digits. In single precision, ties break the same way
+        # whatever units the columns came in.
+        rounded = (rows / (abs(rows).max() or 1)).astype(np.float32).astype(float)
+        nearest = search.fit(rounded).kneighbors(return_distance=False)
+        neighbours[members] = members[nearest]
+        squared[members] = np.transpose([squared_norms(rows - rows[each]) for each in nearest.T])
     return neighbours, squared
-
-
-def _exhaustive_search(X: Rows, k: int) -> tuple[np.ndarray, np.ndarray]:
-    """A row's k nearest lie in the k groups of rows that come nearest, so only those are ranked."""
-    n, norms = X.shape[0], squared_norms(X)
-    size = max(int(np.sqrt(n / k) / 2), 1)
-    n_groups = -(-n // size)
-    neighbours, squared = np.empty((n, k), dtype=np.intp), np.empty((n, k))
-    for block in row_blocks(n, n):
-        own = np.arange(n)[block]
-        column = np.arange(len(own))
-        partial = np.full((n_groups * size, len(own)), np.inf)  # |a − b|² less |b|²
-        np.add(dot(X, -2 * X[block]), norms[:, None], out=partial[:n])
-        partial[own, column] = np.inf
-        least = partial.reshape(n_groups, size, -1).min(axis=1).T
-        groups = _smallest(least, norms[block], np.arange(n_groups), k)
-        near = (size * groups[:, :, None] + np.arange(size)).reshape(len(own), -1)
-        neighbours[block] = _smallest(partial[near, column[:, None]], norms[block], near, k)
-        squared[block] = partial[neighbours[block], column[:, None]] + norms[block, None]
-    squared[squared < 1e-13 * norms[:, None]] = 0  # repeated rows, but for rounding
-    return neighbours, squared
-
-
-def _smallest(partial: np.ndarray, norms: np.ndarray, numbers: np.ndarray, k: int) -> np.ndarray:
-    """The `numbers` of each row's k least squared distances, which are `partial` plus `norms`.
-
-    Equal distances differ in their last digits. Keys of the leading 32 bits and then the number
-    break ties the same way whatever the columns' units.
-    """
-    keys = np.add(partial, (1 + 1e-9) * norms[:, None], order="C").clip(0).view(np.int64)
-    keys = (keys + (1 << 31)) & (-1 << 32) | numbers
-    return np.partition(keys, k - 1, axis=1)[:, :k] & ((1 << 32) - 1)
-
-
-def _tree_search(X: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
-    from scipy.spatial import KDTree  # slow to import, and seldom needed
-
-    distances, found = KDTree(X).query(X, k + 1, workers=-1)
-    # Among repeated rows, a row need not be listed as its own first neighbour, or at all.
-    others = np.argsort(found == np.arange(len(X))[:, None], axis=1, kind="stable")[:, :k]
-    return np.take_along_axis(found, others, 1), np.take_along_axis(distances, others, 1) ** 2
 
 
 def _compact_blocks(X: Rows, members: np.ndarray, n_blocks: int) -> list[np.ndarray]:
@@ -140,6 +108,5 @@ def _compact_blocks(X: Rows, members: np.ndarray, n_blocks: int) -> list[np.ndar
     ordered = members[np.argsort(np.concatenate(position), kind="stable")]
     left = n_blocks // 2
     cut = len(members) * left // n_blocks
-    return _compact_blocks(X, ordered[:cut], left) + _compact_blocks(
-        X, ordered[cut:], n_blocks - left
-    )
+    first = _compact_blocks(X, ordered[:cut], left)
+    return first + _compact_blocks(X, ordered[cut:], n_blocks - left)

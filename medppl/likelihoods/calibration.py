@@ -1,19 +1,20 @@
-"""Log odds for a model without a likelihood: an affine map, fitted to held-out scores."""
+"""Log odds for a model without a likelihood: Platt scaling, fitted to held-out scores."""
 
 from dataclasses import dataclass, replace
 
 import numpy as np
-from scipy.optimize import minimize
-from scipy.special import expit, softmax
+from scipy.optimize import Bounds, minimize
+from scipy.special import expit, log_softmax, softmax
 
 from medppl.likelihoods.binary import ScoreMoments
 
-STOP = {"ftol": 1e-3, "maxfun": 150}  # for TNC, which unlike L-BFGS-B wakes no second BLAS
-WINDOW, FIRST_WINDOW = 1_000, 5_000
+WINDOW = 1_000
+FIRST_WINDOW = 5_000
 RENEWED = 0.1  # the share of new scores at which the map is fitted again
 WILD = 3.0  # a score is drawn in to this many times the distance that nine in ten are within
-# Prior sds, for scores of unit spread: of the log slope, and of each class's offset.
-SLOPE_SD, OFFSET_SD = 1.5, 3.0
+# Prior sds, for scores of unit sd.
+LOG_SLOPE_SD = 1.5
+OFFSET_SD = 3.0
 
 
 def logits(scores: np.ndarray) -> np.ndarray:
@@ -79,61 +80,73 @@ class Calibration:
         """The calibration with a batch's held-out scores."""
         # The rows of a large batch may be sorted by class, so take them evenly.
         taken = np.linspace(0, len(codes) - 1, min(len(codes), FIRST_WINDOW)).astype(int)
-        old, new = (self.scores, self.codes, self.weights), (scores, codes, weights)
-        scores, codes, weights = (
-            np.concatenate([a, b[taken]])[-max(WINDOW, len(taken)) :]
-            for a, b in zip(old, new, strict=True)
-        )
-        if (n_unused := self.n_unused + len(taken)) <= RENEWED * len(codes):
+        window = max(WINDOW, len(taken))
+        scores = np.concatenate([self.scores, scores[taken]])[-window:]
+        codes = np.concatenate([self.codes, codes[taken]])[-window:]
+        weights = np.concatenate([self.weights, weights[taken]])[-window:]
+        n_unused = self.n_unused + len(taken)
+        if n_unused <= RENEWED * len(codes):
             return replace(self, scores=scores, codes=codes, weights=weights, n_unused=n_unused)
-        return Calibration(
-            *_fitted(scores, codes, weights), scores, codes, weights, 0, 1 / (len(codes) + 1)
-        )
+        slope, mixing, offset = _fitted(scores, codes, weights)
+        return Calibration(slope, mixing, offset, scores, codes, weights, 0, 1 / (len(codes) + 1))
 
 
 def _fitted(
     scores: np.ndarray, codes: np.ndarray, weights: np.ndarray
 ) -> tuple[float, np.ndarray, np.ndarray]:
-    """The posterior mode of a logistic regression on the scores, with an extra term for each pair.
-
-    The extra terms' prior sd is learned by MacKay's fixed point, and falls to 0 if none is needed.
-    """
-    size, centre = scores.shape[1], np.median(scores, axis=0)
-    reach = WILD * np.quantile(np.abs(scores - centre).max(axis=1), 0.9)
-    z = np.clip(scores - centre, -reach, reach) if reach else scores - centre
-    centre, z = centre + z.mean(axis=0), z - z.mean(axis=0)
-    if (unit := np.sqrt(np.mean(z**2))) < 1e-9:
+    """The slope, the mixing and the offset, found on winsorised and standardised scores."""
+    centre = np.median(scores, axis=0)
+    z = scores - centre
+    limit = WILD * np.quantile(np.abs(z).max(axis=1), 0.9)
+    if limit:
+        z = z.clip(-limit, limit)
+    centre += z.mean(axis=0)
+    z -= z.mean(axis=0)
+    unit = np.sqrt(np.mean(z**2))
+    if unit < 1e-9:
         unit = 1.0
-    z = z.T / unit
-    spread, axes = np.linalg.eigh(z @ z.T / len(codes))
-    whitener = axes / np.sqrt(spread + 1e-3) if size > 1 else np.zeros((1, 0))
-    white = whitener.T @ z
-    hits = (np.arange(size)[:, None] == codes if size > 1 else codes[None]) * weights
+    slope, offset, pairs = _posterior_mode(z / unit, codes, weights)
+    mixing = np.eye(len(offset)) + pairs / slope
+    return slope / unit, mixing, offset * unit / slope - centre @ mixing
 
-    def objective(x: np.ndarray, sd: float) -> tuple[float, np.ndarray]:
-        slope, offset, extra = (
-            np.exp(min(x[0], 20)),
-            x[1 : 1 + size],
-            x[1 + size :].reshape(size, -1),
-        )
-        log_odds = slope * z + offset[:, None] + extra @ white
-        top = log_odds.max(axis=0) if size > 1 else log_odds[0].clip(0)
-        odds = np.exp(log_odds - top)
-        total = odds.sum(axis=0) + (np.exp(-top) if size == 1 else 0)
-        error = odds * (weights / total) - hits
-        pull = x / np.repeat([SLOPE_SD, OFFSET_SD, sd], [1, size, extra.size]) ** 2
-        loss = weights @ (top + np.log(total)) - np.vdot(hits, log_odds) + x @ pull / 2
-        slopes = [slope * np.vdot(error, z)], error.sum(axis=1), (error @ white.T).ravel()
-        bends[:] = np.sum(odds / total * (1 - odds / total) * weights, axis=1)
-        return loss, np.concatenate(slopes) + pull
 
-    x, sd, bends = np.zeros(1 + size + whitener.size), 0.3, np.zeros(size)
+def _posterior_mode(
+    z: np.ndarray, codes: np.ndarray, weights: np.ndarray
+) -> tuple[float, np.ndarray, np.ndarray]:
+    """(s, c, A) in the logistic regression with log odds s z + c + zA. Two classes have no A.
+
+    The prior keeps s positive, and shrinks A to 0 by an sd that MacKay's fixed point learns. A
+    ridge on all of sI + A, as a library has, fails with few labels: it can turn the scores round,
+    and with many classes it throws them away.
+    """
+    size = z.shape[1]
+    variances, axes = np.linalg.eigh(z.T @ z / len(z))
+    whitener = axes / np.sqrt(variances + 1e-3) if size > 1 else np.zeros((1, 0))
+    white = z @ whitener
+    hits = np.arange(max(size, 2)) == codes[:, None]
+
+    def log_chances(x: np.ndarray) -> np.ndarray:
+        log_odds = np.exp(x[0]) * z + x[1 : 1 + size] + white @ x[1 + size :].reshape(-1, size)
+        return log_softmax(logits(log_odds), axis=1)
+
+    def loss(x: np.ndarray, precision: np.ndarray) -> tuple[float, np.ndarray]:
+        found = log_chances(x)
+        errors = (weights[:, None] * (np.exp(found) - hits))[:, -size:]
+        gradient = np.r_[np.exp(x[0]) * np.vdot(errors, z), errors.sum(axis=0)]
+        gradient = np.append(gradient, white.T @ errors) + precision * x
+        return precision @ x**2 / 2 - weights @ found[hits], gradient
+
+    x = np.zeros(1 + size + whitener.size)
+    bounds = Bounds(-np.inf, np.r_[20, np.full(len(x) - 1, np.inf)])
+    sd = 0.3
     for _ in range(5 if size > 1 else 1):
-        x = minimize(objective, x, (sd,), "TNC", True, options=STOP).x
-        learned = size * np.sum(bends * sd**2 / (1 + bends * sd**2))
-        sd, before = np.sqrt((np.sum(x[1 + size :] ** 2) + 1e-4) / (learned + 1e-2)), sd
+        precision = np.repeat([LOG_SLOPE_SD, OFFSET_SD, sd], [1, size, whitener.size]) ** -2.0
+        x = minimize(loss, x, (precision,), "L-BFGS-B", jac=True, bounds=bounds, tol=1e-5).x
+        chances = np.exp(log_chances(x))
+        information = sd**2 * (weights @ (chances * (1 - chances)))
+        effective_parameters = size * np.sum(information / (1 + information))
+        before = sd
+        sd = np.sqrt((np.sum(x[1 + size :] ** 2) + 1e-4) / (effective_parameters + 1e-2))
         if 0.8 < sd / before < 1.25:
             break
-    slope = float(np.exp(x[0]) / unit)
-    mixing = np.eye(size) + whitener @ x[1 + size :].reshape(size, -1).T / np.exp(x[0])
-    return slope, mixing, x[1 : 1 + size] / slope - centre @ mixing
+    return float(np.exp(x[0])), x[1 : 1 + size], whitener @ x[1 + size :].reshape(-1, size)

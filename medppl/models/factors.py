@@ -44,7 +44,8 @@ def smoothness_factor(name: str, theta: Array, M: Any, beta: Any, lam: Any = 0.0
 
 def roughness_matrix(X: np.ndarray, laplacian: Any, centred: bool = False) -> np.ndarray:
     """M = XᵀLX. With `centred`, X is first less the mean of the rows that have a neighbour."""
-    if centred and (joined := laplacian.diagonal() != 0).any():
+    joined = laplacian.diagonal() != 0
+    if centred and joined.any():
         X = X - X[joined].mean(axis=0)
     return X.T @ (laplacian @ X)
 
@@ -78,7 +79,8 @@ def signs(y: Any) -> Any:
     if isinstance(y, jax.core.Tracer):
         return jnp.where(jnp.abs(y) == 1, y, jnp.nan)
     labels = np.asarray(y, dtype=float)
-    if len(wrong := labels[np.abs(labels) != 1]):
+    wrong = labels[np.abs(labels) != 1]
+    if len(wrong):
         raise ValueError(
             f"Labels in y must be +1 or -1; got {wrong[0]:g}. Recode 0 and 1 as 2 * y - 1, and "
             "leave out unlabelled rows."

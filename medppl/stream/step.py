@@ -79,11 +79,12 @@ class Step:
         checks.fits("This batch's features", (n, most), remedy)
 
         step = self
-        if self.features.rank + n + min(unlabelled.shape[0], max_rank // 4) > max_rank:
-            # A batch with too few coordinates of its own would overwrite the old ones. So the least
-            # useful quarter goes, or more if unlabelled landmarks stand in the way of labelled ones.
-            earlier_labels = self.inputs.memory.n_labels - n
-            step = self._pruned(min(max_rank * 3 // 4, max(max_rank - n, earlier_labels)))
+        wanted = n + min(unlabelled.shape[0], max_rank // 4)
+        if self.features.rank + wanted > max_rank:
+            # A batch with too few coordinates of its own would overwrite the old ones, so the least
+            # useful landmarks make way. Enough stay for three quarters of a basis of labelled rows.
+            least = min(self.inputs.memory.n_labels - n, max_rank * 3 // 4)
+            step = self._pruned(max(max_rank - max(wanted, max_rank // 8), least))
         features = step.features.grown(labelled, budget).grown(unlabelled, budget)
         if features.rank == step.features.rank:
             return step
