@@ -308,7 +308,7 @@ def test_the_reference_looks_like_fresh_rows(rng, Classifier, kernel):
     clf = stream(Classifier(kernel).fit(X[:200], y[:200]), X[200:], y[200:], 50)
     reference = Reference.of(clf.state_)
     held_out = reference.scores[:, 0] * (2 * reference.codes - 1)
-    fresh = reference.log_odds(clf.state_.features.encoding(X_test))[:, 0] * y_test
+    fresh = reference.log_odds(clf.state_.features.terms(X_test))[:, 0] * y_test
     assert abs(held_out.mean() - fresh.mean()) < 4 * held_out.std() / np.sqrt(len(held_out))
 
 

@@ -66,7 +66,7 @@ class AdaptedClassifier(Predictor, ClassifierMixin, BaseEstimator):
         checks.fits("The draws", shape, "Lower draws or chains.")
         if rows.shape[0] == 0:
             raise ValueError("X_new has no rows to adapt to.")
-        if not abs(state.features.encoding(rows)).max() < 1e50:
+        if not abs(state.features.terms(rows)).max() < 1e50:
             raise ValueError("X_new has values so large that their moments overflow.")
         codes = np.full(rows.shape[0], -1)
         if y is not None:

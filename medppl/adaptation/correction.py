@@ -54,7 +54,7 @@ class Correction(NamedTuple):
 
     def parts(self, state: State, rows: Rows) -> tuple[ScoreMoments, np.ndarray, np.ndarray]:
         """The source's log odds f in this view, and the mean and variance that δ adds."""
-        features, missed = state.seen(rows, self.view(state.features.encoding(rows)))
+        features, missed = state.seen(rows, self.view(state.features.terms(rows)))
         scores = state.posterior.scores(features).widened(missed)
         return state.log_odds(scores), *self.move.scores(features)
 

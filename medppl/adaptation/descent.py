@@ -24,7 +24,7 @@ def match_weights(
 ) -> list[Adaptation]:
     """The result of "descent"; or of "boost", the combined one and that of the last round."""
     features, trained = reference.state.features, reference.weights.T
-    rows, view = features(target), View.unchanged(len(features.encoding))
+    rows, view = features(target), View.unchanged(len(features.terms))
     zeros = np.zeros((1, 1, trained.shape[1]))
 
     def result(weights: np.ndarray) -> Adaptation:

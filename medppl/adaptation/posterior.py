@@ -31,8 +31,8 @@ def infer_drift(
     rng: np.random.Generator,
 ) -> Adaptation:
     """The posterior given a sample of the target's `rows`, and its `labelled` rows."""
-    encoding = reference.state.features.encoding
-    readings = Readings(reference, encoding(rows), encoding(labelled), codes, rng)
+    terms = reference.state.features.terms
+    readings = Readings(reference, terms(rows), terms(labelled), codes, rng)
     with jax.enable_x64(True):
         peaks = _distinct(readings.peaks())
         peaks = [
@@ -109,7 +109,7 @@ def _moved(
     shifts = np.diff(shifts) if log_odds.shape[1] == 1 else shifts
     typical = np.clip(np.linalg.norm(shifts) / np.sqrt(shifts.shape[1]), *MOVE_SDS)
     target, known = (
-        state.features.of_encoded(correction.view(state.features.encoding(each)))
+        state.features.of_encoded(correction.view(state.features.terms(each)))
         for each in (rows, labelled)
     )
     return correction._replace(move=move_from_labels(target, known, log_odds, codes, typical))

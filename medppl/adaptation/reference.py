@@ -44,7 +44,7 @@ class Reference:
         taken = np.concatenate([order[codes[order] == k][:each] for k in range(len(counts))])
         members = (codes[taken] == np.arange(len(counts))[:, None]) * weights[taken]
         members /= members.sum(axis=1, keepdims=True)
-        columns = state.features.encoding(rows[taken])
+        columns = state.features.terms(rows[taken])
         return cls(state, columns, scores[taken], codes[taken], members, balance)
 
     def size(self, balance: np.ndarray) -> float:

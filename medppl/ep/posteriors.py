@@ -87,7 +87,8 @@ def independent_prior(
 
     A vector S = `root` stays diagonal.
     """
-    means = np.tile(mean, (n_scores := labels.n_scores, 1))
+    n_scores = labels.n_scores
+    means = np.broadcast_to(mean, (n_scores, len(root))).copy()
     if root.ndim == 1:
         return Diagonal(means, np.tile(root**2, (n_scores, 1)))
     is_small = n_scores == 1 or (means.size <= JOINT_WEIGHTS and labels.likelihood.is_likelihood)

@@ -19,7 +19,6 @@ from sklearn.utils import check_random_state
 from medppl import checks, progress
 from medppl.estimators import summaries
 from medppl.estimators.predictor import Predictor, read_weights
-from medppl.features.encoding import MISSING
 from medppl.features.kernels import Rows, dense
 from medppl.likelihoods.binary import ScoreMoments
 from medppl.settings.options import Options
@@ -31,6 +30,9 @@ from medppl.stream.state import State
 from medppl.tables import labels
 from medppl.tables.frames import row_labels
 from medppl.tables.schema import Schema
+from medppl.terms.building import with_declared_levels
+from medppl.terms.gaps import GapFlags
+from medppl.terms.numbers import FarSlopes
 
 # These are outside the estimator, so that it pickles, and a refused batch leaves it as it was.
 _LOCKS: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
@@ -80,7 +82,7 @@ class StreamingClassifier(Predictor, ClassifierMixin, BaseEstimator):
     @property
     def coef_names_(self) -> list[str]:
         """What each column of `coef_` weighs, such as "age" or "sex[M]"."""
-        names = self.state_.features.encoding.names(self.state_.schema)
+        names = self.state_.features.terms.effects(self.state_.schema).names
         return [names[j] for j in self._in_coef()]
 
     @property
@@ -112,7 +114,7 @@ class StreamingClassifier(Predictor, ClassifierMixin, BaseEstimator):
 
     def _read(self, X: Any) -> Rows:
         state, rows = self.state_, super()._read(X)
-        if far := state.features.encoding.far_columns(rows):
+        if far := state.features.terms.far_columns(rows):
             warnings.warn(
                 f"Column {state.schema.label(far[0])!r} has cells over a hundred times farther out "
                 "than any in training. They are taken at face value: make them NaN if wrong.",
@@ -139,13 +141,16 @@ class StreamingClassifier(Predictor, ClassifierMixin, BaseEstimator):
         return state.link.quantiles(state.log_odds(state.scores(rows)), levels)
 
     def _in_coef(self) -> np.ndarray:
-        return np.flatnonzero(self.state_.features.encoding.level != MISSING)
+        """The effects but for gaps and far cells: selectors read `coef_` as one weight a column."""
+        terms = self.state_.features.terms
+        is_shown = np.array([not isinstance(term, GapFlags | FarSlopes) for term in terms.all])
+        return np.flatnonzero(is_shown[terms.effects(self.state_.schema).term])
 
     def _linear_weights(self) -> np.ndarray:
         state = self.state_
         if state.features.basis:
             raise AttributeError("coef_ and intercept_ exist only for a model without a basis.")
-        weights = state.features.encoding.in_user_units(state.posterior.mean)
+        weights = state.features.terms.in_user_units(state.posterior.mean, state.schema)
         if state.calibration:
             weights = state.calibration.mixing.T @ weights
             weights[:, -1] += state.calibration.offset
@@ -170,6 +175,7 @@ class StreamingClassifier(Predictor, ClassifierMixin, BaseEstimator):
         """The batch as arrays, and the context with its new levels and classes."""
         options = self._latest_options(old)
         schema, rows = (old.schema if old else Schema.of(X)).extended(X)
+        schema = with_declared_levels(schema, options.priors) if options.priors else schema
         codes, found = labels.labels_of(X, rows.shape[0], y, self.unlabeled)
         weights = read_weights(X, sample_weight, len(codes))
         n_labelled = int(np.count_nonzero(codes >= 0))
@@ -197,7 +203,9 @@ class StreamingClassifier(Predictor, ClassifierMixin, BaseEstimator):
         if not weights.all():  # a row without weight is no row at all
             batch = Arrivals._make(x if x is None else x[np.flatnonzero(weights)] for x in batch)
         memory = old.inputs.memory if old else Memory.empty(rows, len(known))
-        return Inputs(schema, known, declared, options, memory), batch
+        order = old.inputs.class_order if old else ()
+        order = order or tuple(labels.declared_order(y) or named or ())
+        return Inputs(schema, known, declared, options, memory, order), batch
 
     def _latest_options(self, old: State | None) -> Options:
         """The last batch's if every parameter is as it was: checks would slow a single row."""

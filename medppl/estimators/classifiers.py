@@ -1,6 +1,6 @@
 """The two classifiers, which differ in how a batch updates the posterior."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -46,6 +46,10 @@ class BayesianSVC(StreamingClassifier):
         softmax. "exponential" gives the Bayesian SVM's hinge, which is no likelihood.
     C : the inverse scale of γ. "auto" is 1, so that a logistic score is a log odds; for the hinge
         with a kernel it is 10.
+    pooled : columns whose levels share a learned scale, as random intercepts. Those with over five
+        levels do so anyway, unless this is empty.
+    smooth : numeric columns whose effect is a penalised spline.
+    interactions : pairs of columns. With a pooled column, a pair gives each level its own slope.
     forgetting : the share of their weight that earlier labels lose at each batch, or "auto" to
         follow the forecasts.
     priors : a (mean, sd) in the column's own units for any effect that `summary` names, or for
@@ -70,6 +74,9 @@ class BayesianSVC(StreamingClassifier):
         degree: int = 3,
         prior_sd: float | str = "auto",
         intercept_sd: float | str = "auto",
+        pooled: Sequence[Any] | str = "auto",
+        smooth: Sequence[Any] | None = None,
+        interactions: Sequence[tuple[Any, Any]] | None = None,
         priors: Mapping[Any, tuple[float, float]] | None = None,
         class_weight: Mapping[Any, float] | str | None = None,
         forgetting: float | str = 0.0,
@@ -90,6 +97,9 @@ class BayesianSVC(StreamingClassifier):
         self.degree = degree
         self.prior_sd = prior_sd
         self.intercept_sd = intercept_sd
+        self.pooled = pooled
+        self.smooth = smooth
+        self.interactions = interactions
         self.priors = priors
         self.class_weight = class_weight
         self.forgetting = forgetting
@@ -135,8 +145,19 @@ class BayesianSVC(StreamingClassifier):
         default_C = 10.0 if margin == "exponential" and self.kernel != "linear" else 1.0
         if self.intercept_sd == np.inf:
             raise ValueError("intercept_sd must be a finite number here. Only MED takes a flat b.")
+        is_auto = isinstance(self.pooled, str) and self.pooled == "auto"
+        smooth = _checked_names("smooth", self.smooth)
+        interactions = _checked_pairs(self.interactions)
+        if (smooth or interactions) and self.kernel != "linear":
+            raise ValueError(
+                'smooth and interactions need kernel="linear". Any other kernel has curves and '
+                "interactions of its own."
+            )
         return Options.checked(
             vars(self),
+            pooled=None if is_auto else _checked_names("pooled", self.pooled),
+            smooth=smooth,
+            interactions=interactions,
             seed=seed,
             margin=margin,
             C=checks.number_or_auto("C", self.C, above=0) or default_C,
@@ -223,6 +244,29 @@ class MEDClassifier(StreamingClassifier):
         C = checks.number_or_auto("C", self.C)
         prior = margin_prior(self.margin, 10.0 if C is None else C)
         return Options.checked(vars(self), seed=seed, margin=prior.name, C=prior.C)
+
+
+def _checked_names(argument: str, names: Any) -> tuple[str, ...]:
+    """Columns' names as text. One name needs no list."""
+    if names is None:
+        return ()
+    if isinstance(names, bool | Mapping):
+        raise ValueError(f"{argument} must be a list of columns' names; got {names!r}.")
+    is_one = isinstance(names, str) or not isinstance(names, Iterable)
+    return (str(names),) if is_one else tuple(map(str, names))
+
+
+def _checked_pairs(pairs: Any) -> tuple[tuple[str, str], ...]:
+    if pairs is None:
+        return ()
+    checked = []
+    for pair in pairs if isinstance(pairs, Iterable) else [pairs]:
+        if not isinstance(pair, list | tuple) or len(pair) != 2:
+            raise ValueError(
+                f'interactions must be a list of pairs, such as [("arm", "sex")]; got {pairs!r}.'
+            )
+        checked.append((str(pair[0]), str(pair[1])))
+    return tuple(checked)
 
 
 def _checked_priors(priors: Any) -> dict[str, tuple[float, float]]:

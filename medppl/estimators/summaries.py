@@ -19,19 +19,21 @@ SHUFFLED_ROWS = 300
 
 def effects(state: State, tails: list[float]) -> pd.DataFrame:
     """A linear model's effects, and its intercept: the log odds where every column is zero."""
-    features, encoding = state.features, state.features.encoding
-    units = sparse.diags_array(encoding.weight, format="csr")
-    origin = sparse.csr_array((-encoding.centre * encoding.weight)[None])
-    rows, parts = sparse.vstack([units, origin], format="csr"), []
+    features, terms = state.features, state.features.terms
+    names, units, _ = terms.effects(state.schema)
+    rows = sparse.vstack([units, sparse.csr_array(terms.origin[None])], format="csr")
+    parts = []
     for block in row_blocks(rows.shape[0], 1 if features.is_sparse else features.rank):
-        columns = rows[block] if encoding.is_sparse else dense(rows[block])
-        has_one = np.arange(rows.shape[0])[block] == len(encoding)
+        columns = rows[block] if terms.is_sparse else dense(rows[block])
+        has_one = np.arange(rows.shape[0])[block] == len(names)
         picks = features.of_encoded(columns, has_one[:, None] * 1.0)
         missed = state.detail(features.outside_basis(columns, picks))
         parts.append(_described(state, state.moments.scores(picks).widened(missed), tails))
     values = np.concatenate(parts, axis=1)
-    values[:, np.flatnonzero(encoding.weight == 0)] = np.nan  # a column that has never varied
-    return _by_class(state, values, [*encoding.names(state.schema), "intercept"])
+    values[:, np.flatnonzero(abs(units).sum(axis=1) == 0)] = (
+        np.nan
+    )  # a column that has never varied
+    return _by_class(state, values, [*names, "intercept"])
 
 
 def column_relevances(state: State) -> np.ndarray:
@@ -62,8 +64,10 @@ def relevances(state: State, tails: list[float]) -> pd.DataFrame:
     names = [state.schema.label(j) for j in range(state.schema.width)]
     table = pd.DataFrame({"relevance": column_relevances(state)}, names)
     if len(own := features.explicit):
-        picks = np.eye(len(own), features.rank + 1) * features.encoding.weight[own, None]
-        labels = np.array(features.encoding.names(state.schema))[own].tolist()
+        effects, units, _ = features.terms.effects(state.schema)
+        shown = np.flatnonzero(abs(units[:, own]).sum(axis=1))
+        picks = np.pad(units[shown][:, own].toarray(), ((0, 0), (0, features.rank + 1 - len(own))))
+        labels = [effects[i] for i in shown]
         linear = _by_class(state, _described(state, state.moments.scores(picks), tails), labels)
         if isinstance(linear.index, pd.MultiIndex):
             linear.index = pd.Index([f"{name} for {label}" for label, name in linear.index])
@@ -74,10 +78,10 @@ def relevances(state: State, tails: list[float]) -> pd.DataFrame:
 def settings(state: State) -> dict[str, Any]:
     """What `settings_` holds."""
     features, options, schema = state.features, state.inputs.options, state.schema
-    encoding, gain = features.encoding, state.amplitude
+    terms, gain = features.terms, state.amplitude
     found: dict[str, Any] = {"C": options.C, "beta": state.beta, "graph": state.graph}
-    if options.kernel == "linear" and (encoding.is_sparse or not features.basis):
-        found["prior_sd"] = float(features.unseen_sd[0])
+    if options.kernel == "linear" and (terms.is_sparse or not features.basis):
+        found["prior_sd"] = float(features.scales[0])
     elif features.basis:
         kernel = features.basis.kernel
         curved = kernel.first if isinstance(kernel, Sum) else kernel
@@ -89,25 +93,23 @@ def settings(state: State) -> dict[str, Any]:
         if isinstance(curved, RBF):
             found["curved_sd"], found["linear_sd"] = (
                 float(gain * curved.sd),
-                float(features.unseen_sd[0]),
+                float(features.scales[0]),
             )
             if np.ndim(curved.relevance):
                 each = zip(
-                    encoding.source.tolist(), np.asarray(curved.relevance).tolist(), strict=True
+                    terms.source.tolist(), np.asarray(curved.relevance).tolist(), strict=True
                 )
                 found["relevance"] = {schema.label(j): value for j, value in each}
-    if len(features.unseen_sd) > 1:
-        pooled = zip(
-            encoding.source[encoding.block > 0], encoding.block[encoding.block > 0], strict=True
-        )
-        found["level_sd"] = {schema.label(j): float(features.unseen_sd[b]) for j, b in pooled}
+    if terms.scaled:
+        own = zip(terms.scaled, features.scales[1:].tolist(), strict=True)
+        found["level_sd"] = {term.name(schema): sd for term, sd in own}
     return found
 
 
 def stray_cells(state: State) -> pd.DataFrame:
     """What `stray_cells_` holds."""
     kept, found = state.inputs.memory.kept, []
-    for j, values in state.features.encoding.strays.items():
+    for j, values in state.features.terms.strays.items():
         rows = np.flatnonzero(np.isin(kept.rows[:, j], values))
         found += [(kept.names[i], state.schema.label(j), kept.rows[i, j]) for i in rows]
         others = sorted(set(values) - set(kept.rows[rows, j]))
@@ -117,18 +119,18 @@ def stray_cells(state: State) -> pd.DataFrame:
 
 def new_strays(old: State | None, new: State) -> str | None:
     """A notice of the stray values that only the new state knows, if there are any."""
-    before = old.features.encoding.strays if old else {}
+    before = old.features.terms.strays if old else {}
     found = [
         f"{value:g} in column {new.schema.label(j)!r}"
-        for j, values in new.features.encoding.strays.items()
+        for j, values in new.features.terms.strays.items()
         for value in values
         if value not in before.get(j, ())
     ]
     if not found:
         return None
     return (
-        f"Cells far beyond the rest of their column are taken as missing: {', '.join(found[:5])}"
-        f"{' and more' * (len(found) > 5)}. See stray_cells_. If real, transform the column."
+        f"Cells far beyond the rest of their column get their own slope: {', '.join(found[:5])}"
+        f"{' and more' * (len(found) > 5)}. See stray_cells_. If they mark gaps, make them NaN."
     )
 
 

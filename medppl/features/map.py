@@ -9,8 +9,8 @@ from scipy import sparse
 from medppl.algebra.linalg import row_blocks
 from medppl.algebra.wide import with_ones
 from medppl.features.basis import Basis
-from medppl.features.encoding import Encoding
 from medppl.features.kernels import Rows, dense
+from medppl.terms.model import Terms
 
 MAX_FEATURE_ENTRIES = 2**27
 
@@ -25,28 +25,28 @@ class FeatureMap:
     """φ(x): the encoded columns or a kernel's basis over them, and last a 1 for the intercept.
 
     With a basis, the coordinates in `explicit` come before it, with weights of their own.
-    `unseen_sd` is, for each block of the encoding, the prior sd of a level or gap not met before.
+    `scales` are those of the terms' priors, which a level or gap that was not met before takes too.
     """
 
-    encoding: Encoding
-    unseen_sd: np.ndarray
+    terms: Terms
+    scales: np.ndarray
     basis: Basis | None = None
     explicit: np.ndarray = field(default_factory=lambda: np.zeros(0, dtype=int))
 
     @property
     def rank(self) -> int:
         """The number of features, apart from the 1."""
-        return len(self.explicit) + self.basis.rank if self.basis else len(self.encoding)
+        return len(self.explicit) + self.basis.rank if self.basis else len(self.terms)
 
     @property
     def is_sparse(self) -> bool:
-        return self.encoding.is_sparse and not self.basis
+        return self.terms.is_sparse and not self.basis
 
     def __call__(self, X: Rows) -> Rows:
-        return self.of_encoded(self.encoding(X))
+        return self.of_encoded(self.terms(X))
 
     def of_encoded(self, columns: Rows, ones: np.ndarray | None = None) -> Rows:
-        """φ of rows that have been through `encoding`. `ones` replaces the last column."""
+        """φ of rows that have been through `terms`. `ones` replaces the last column."""
         ones = np.ones((columns.shape[0], 1)) if ones is None else ones
         if self.basis:
             return np.hstack([self._explicit(columns), self.basis.features(columns), ones])
@@ -56,14 +56,16 @@ class FeatureMap:
 
     def times(self, X: Rows, weights: np.ndarray) -> np.ndarray:
         """φ(X) Wᵀ, without forming φ."""
-        if not self.basis and self.encoding.is_plain:  # the usual case needs no copy of X
-            raw = self.encoding.in_user_units(weights)
-            if not np.isnan((scores := X @ raw[:, :-1].T + raw[:, -1]).sum()):
+        if not self.basis and self.terms.is_plain:  # the usual case needs no copy of X
+            slopes = weights[:, :-1] * self.terms.numbers.unit
+            scores = X @ slopes.T
+            scores += weights[:, -1] + weights[:, :-1] @ self.terms.origin
+            if not np.isnan(scores.sum()):
                 return scores
-        return self.encoded_times((self.encoding(X[block]) for block in self.blocks(X)), weights)
+        return self.encoded_times((self.terms(X[block]) for block in self.blocks(X)), weights)
 
     def encoded_times(self, blocks: Iterable[Rows], weights: np.ndarray) -> np.ndarray:
-        """`times`, for blocks of rows that have been through `encoding`."""
+        """`times`, for blocks of rows that have been through `terms`."""
         slopes, basis = weights[:, :-1].T, self.basis
         if not basis:
             return np.concatenate([each @ slopes for each in blocks]) + weights[:, -1]
@@ -81,13 +83,24 @@ class FeatureMap:
             return np.zeros(columns.shape[0])
         return self.basis.missed(columns, features[:, len(self.explicit) : -1])
 
+    def unseen(self, X: Rows) -> sparse.csr_array:
+        """U, such that the rows' new levels and first gaps add Uz to a score, with z ~ N(0, I).
+
+        Rows of one new level share its column of U.
+        """
+        parts = [sparse.csr_array((X.shape[0], 0))]
+        for (rows, keys, loadings), sd in self.terms.unseen(X, self.scales):
+            levels, columns = np.unique(keys, return_inverse=True)
+            shape = (X.shape[0], len(levels))
+            parts.append(sparse.csr_array((sd * loadings, (rows, columns)), shape))
+        return sparse.hstack(parts, format="csr")
+
     def unseen_variance(self, X: Rows) -> np.ndarray:
-        """The prior variance of the effects of each row's new levels and first gaps."""
-        if (unseen := self.encoding.unseen(X)) is None:
-            return np.zeros(X.shape[0])
-        sd = np.zeros(X.shape[1])
-        sd[self.encoding.source] = self.unseen_sd[self.encoding.block]
-        return unseen @ sd**2
+        """The diagonal of UUᵀ, for the U of `unseen`."""
+        variance = np.zeros(X.shape[0])
+        for (rows, _, loadings), sd in self.terms.unseen(X, self.scales):
+            variance[rows] += (sd * loadings) ** 2
+        return variance
 
     def grown(self, columns: Rows, max_rank: int) -> FeatureMap:
         """With encoded rows added to the basis, as far as there is room."""

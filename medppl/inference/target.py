@@ -64,7 +64,7 @@ class Target:
     def coordinate_names(self) -> Sequence[Any]:
         """The names of θ's entries: those of the effects where it weighs columns, else numbers."""
         if state := self._linear_state:
-            return state.features.encoding.names(state.schema)
+            return state.features.terms.effects(state.schema).names
         return range(self.rank)
 
     def check_size(self, run: Run, n_others: int) -> None:
@@ -94,7 +94,7 @@ class Target:
             sites = {name: np.stack([part[name] for part in each], axis=2) for name in sites}
         if state := self._linear_state:
             weights = np.concatenate([sites["theta"], sites["b"][..., None]], axis=-1)
-            weights = state.features.encoding.in_user_units(weights)
+            weights = state.features.terms.in_user_units(weights, state.schema)
             sites["theta"], sites["b"] = weights[..., :-1], weights[..., -1]
         return sites
 

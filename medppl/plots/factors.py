@@ -74,7 +74,11 @@ def _records(stream: Any, label: Any) -> tuple[Sequence[Factors], Sequence[str] 
     score = score_column(state.classes, label)
     if state.features.basis:
         return records, None, score
-    return records, [literal(name) for name in state.features.encoding.names(state.schema)], score
+    return (
+        records,
+        [literal(name) for name in state.features.terms.effects(state.schema).names],
+        score,
+    )
 
 
 def _draw_pairs(

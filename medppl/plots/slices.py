@@ -10,9 +10,9 @@ from pandas.api.types import infer_dtype
 
 from medppl import checks
 from medppl.features.kernels import dense
-from medppl.features.strays import find_strays
 from medppl.plots.style import literal, position
 from medppl.tables.frames import opened
+from medppl.terms.strays import find_strays
 
 MAX_ROWS = 3_000
 NUMBERS = ("floating", "integer", "mixed-integer-float", "decimal")

@@ -51,12 +51,14 @@ def weights(
     state = last_step(clf)[0].state_
     if state.features.basis:
         raise ValueError("Only a linear model without a basis has weights for its columns.")
-    shape, encoding = state.history[-1].weights.shape, state.features.encoding
+    shape, terms = state.history[-1].weights.shape, state.features.terms
     # Those since the last class joined.
     records = [each for each in state.history if each.weights.shape == shape]
     k, names = score_column(state.classes, label), [*(state.schema.names or range(shape[-1]))]
-    own = np.minimum(np.searchsorted(encoding.source, range(shape[-1])), len(encoding) - 1)
-    unit = np.where(encoding.weight[own] > 0, encoding.weight[own], 1)
+    own, units = terms.single_effects
+    unit = np.ones(state.schema.width)
+    unit[terms.source[own]] = np.where(units > 0, units, 1)
+    unit = unit[: shape[-1]]
     mean, sd = np.stack([each.weights[:, k] for each in records], axis=1) / unit
     if columns is None:
         places = np.argsort(-np.abs(mean[-1]))[: min(5, np.isfinite(mean[-1]).sum())].tolist()

@@ -9,21 +9,19 @@ from medppl import checks
 from medppl.algebra.linalg import row_blocks
 from medppl.ep.fit import Start
 from medppl.features.basis import Basis
-from medppl.features.encoding import Encoding
 from medppl.features.kernels import RBF, Kernel, Rows, Sum, stack
 from medppl.features.map import FeatureMap, affordable_rank
 from medppl.likelihoods.binary import ScoreMoments
 from medppl.settings.evidence import Evidence
-from medppl.settings.given import Given, given_priors
 from medppl.settings.kernel import choose_kernel
 from medppl.settings.options import Options
 from medppl.settings.prior import Graph, Prior
 from medppl.settings.sample import Sample, spread_out
 from medppl.settings.scales import Guess, choose_scales
 from medppl.settings.smoothing import GRAPH_ROWS, Scores, Smoothing, choose_smoothing
-from medppl.tables.schema import Schema
+from medppl.terms.model import FIXED, Terms
+from medppl.terms.priors import WeightPrior
 
-INTERCEPT_SD = 5.0  # in log odds, which allows for an outcome as rare as 1 in 20,000
 JUDGED_ROWS = 500  # a kernel's settings cost the cube of this
 
 
@@ -36,8 +34,8 @@ class Choice(NamedTuple):
 
 
 def choose_prior(
-    schema: Schema,
-    encoding: Encoding,
+    terms: Terms,
+    given: WeightPrior,
     sample: Sample,
     unlabelled: Rows,
     n_rows: int,
@@ -48,29 +46,31 @@ def choose_prior(
 
     `unlabelled` are encoded rows in random order, which with the sample stand for `n_rows` in all.
     """
-    given = given_priors(options.priors, schema, encoding)
-    if np.isnan(given.sd[-1]):
-        given.sd[-1] = options.intercept_sd or INTERCEPT_SD
-    needs_basis = options.kernel != "linear" or len(encoding) > options.widest
-    may_smooth = options.beta is None and (
-        unlabelled.shape[0] > max(2 * options.n_neighbors, min(len(sample), JUDGED_ROWS) / 2)
-        and len(np.unique(sample.codes)) > 1
-        # The graph's rows must all be in the basis, where they would crowd out so many labels.
-        and not (needs_basis and len(sample) > options.max_rank / 2)
+    needs_basis = options.kernel != "linear" or len(terms) > options.widest
+    # In a linear model the graph is one more ridge, which would bias the effects.
+    may_smooth = (
+        options.beta is None
+        and not options.reports_effects
+        and (
+            unlabelled.shape[0] > max(2 * options.n_neighbors, min(len(sample), JUDGED_ROWS) / 2)
+            and len(np.unique(sample.codes)) > 1
+            # The graph's rows must all be in the basis, where they would crowd out so many labels.
+            and not (needs_basis and len(sample) > options.max_rank / 2)
+        )
     )
     # A calibration needs exact held-out scores while the labels are few.
-    can_stay_sparse = encoding.is_sparse and options.kernel == "linear"
+    can_stay_sparse = terms.is_sparse and options.kernel == "linear"
     can_stay_sparse &= options.margin == "logistic" or len(sample) > JUDGED_ROWS
     if not (may_smooth or options.beta) and (can_stay_sparse or not needs_basis):
-        return _linear(encoding, sample, given, options, guess)
+        return _linear(terms, sample, given, options, guess)
 
     labelled = sample.columns[spread_out(len(sample))[: max(2 * options.max_rank, GRAPH_ROWS)]]
     judged = sample.judged(int(np.clip(len(sample) // 5, JUDGED_ROWS, 2 * JUDGED_ROWS)))
     if needs_basis:
         typical = stack([labelled[:JUDGED_ROWS], unlabelled[:JUDGED_ROWS]])
-        choice, evidence = _curved(encoding, sample, judged, typical, given, options)
+        choice, evidence = _curved(terms, sample, judged, typical, given, options)
     else:
-        choice, evidence = _linear(encoding, sample, given, options, guess), None
+        choice, evidence = _linear(terms, sample, given, options, guess), None
     (features, prior, start), found, joined = choice, None, labelled[:0]
     if options.beta:
         found, joined = Smoothing("L", options.beta), graph_rows(labelled, unlabelled)
@@ -91,7 +91,7 @@ def choose_prior(
         return Choice(grown, prior, start)
     graph = Graph.over(joined, found, n_rows if options.beta else 0, options, grown.rank)
     prior = replace(prior.scaled(found.gain, prior.sd[-1]), graph=graph)
-    return Choice(replace(grown, unseen_sd=found.gain * grown.unseen_sd), prior, None)
+    return Choice(replace(grown, scales=found.gain * grown.scales), prior, None)
 
 
 def graph_rows(labelled: Rows, unlabelled: Rows) -> Rows:
@@ -101,35 +101,35 @@ def graph_rows(labelled: Rows, unlabelled: Rows) -> Rows:
 
 
 def _linear(
-    encoding: Encoding, sample: Sample, given: Given, options: Options, guess: Guess | None
+    terms: Terms, sample: Sample, given: WeightPrior, options: Options, guess: Guess | None
 ) -> Choice:
-    size = len(encoding) + 1
-    if not encoding.is_sparse:
+    size = len(terms) + 1
+    if not terms.is_sparse:
         checks.fits("The covariance with its workspace", (5, size, size), "Lower max_rank.")
-    rows = FeatureMap(encoding, np.zeros(0)).of_encoded(sample.columns)
-    scales, start = choose_scales(rows, sample, encoding.block, given, options.prior_sd, guess)
-    sd = np.where(np.isnan(given.sd), np.append(scales[encoding.block], 0), given.sd)
-    return Choice(FeatureMap(encoding, scales), Prior(given.mean, sd), start)
+    rows = FeatureMap(terms, np.zeros(0)).of_encoded(sample.columns)
+    scales, start = choose_scales(rows, sample, given, options.prior_sd, guess)
+    prior = Prior(given.mean, given.sds(scales), given.contrast)
+    return Choice(FeatureMap(terms, scales), prior, start)
 
 
 def _curved(
-    encoding: Encoding,
+    terms: Terms,
     sample: Sample,
     judged: Sample,
     typical: Rows,
-    given: Given,
+    given: WeightPrior,
     options: Options,
 ) -> tuple[Choice, Evidence]:
     """A kernel with an empty basis, and the evidence of the judged rows that chose it."""
     shape = (5, options.max_rank, options.max_rank)
     checks.fits("The covariance with its workspace", shape, "Lower max_rank.")
     if typical.shape[0] == 0:  # every row so far has a class weight of zero
-        typical = np.zeros((1, len(encoding)))
-    kernel, scales, evidence = choose_kernel(judged, typical, encoding, given, options)
-    own = np.flatnonzero(~np.isnan(given.sd))
-    features = FeatureMap(encoding, scales, Basis.empty(kernel, typical), own[:-1])
+        typical = np.zeros((1, len(terms)))
+    kernel, scales, evidence = choose_kernel(judged, typical, terms, given, options)
+    own = np.flatnonzero(given.scale == FIXED)
+    features = FeatureMap(terms, scales, Basis.empty(kernel, typical), own[:-1])
     start = _extrapolated(evidence, kernel, given.sd[-1], sample)
-    return Choice(features, Prior(given.mean[own], given.sd[own]), start), evidence
+    return Choice(features, Prior(given.mean[own], given.sd[own], given.contrast), start), evidence
 
 
 def _extrapolated(

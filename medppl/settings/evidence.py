@@ -53,7 +53,8 @@ class Evidence:
         return best, self.last.log_evidence - (np.log(best / median) / sd if sd else 0) ** 2 / 2
 
     def _run(self, gram: np.ndarray) -> EPFit:
-        labels, mean = self.sample.labels, np.tile(self.prior_mean[:, None], self.sample.n_scores)
+        labels, mean = self.sample.labels, self.prior_mean.reshape(len(gram), -1)
+        mean = np.broadcast_to(mean[:, : labels.n_scores], (len(gram), labels.n_scores))
         start = (
             self.last.resumed if self.last else Start.at(ScoreMoments(mean, 0 * mean + 1), labels)
         )

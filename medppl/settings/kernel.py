@@ -6,7 +6,6 @@ import numpy as np
 from scipy import sparse
 
 from medppl.algebra.linalg import squared_norms
-from medppl.features.encoding import Encoding
 from medppl.features.kernels import (
     RBF,
     Custom,
@@ -20,9 +19,10 @@ from medppl.features.kernels import (
 )
 from medppl.settings.ascent import Slope, ascend
 from medppl.settings.evidence import Evidence
-from medppl.settings.given import Given
 from medppl.settings.options import Options
 from medppl.settings.sample import Sample
+from medppl.terms.model import FIXED, Terms
+from medppl.terms.priors import WeightPrior
 
 # Hyperpriors of logs, as (median, sd). Amplitudes are sds of log odds, and the inverse width is
 # relative to the typical distance between rows.
@@ -41,18 +41,20 @@ class Chosen(NamedTuple):
 
 
 def choose_kernel(
-    sample: Sample, typical: Rows, encoding: Encoding, given: Given, options: Options
+    sample: Sample, typical: Rows, terms: Terms, given: WeightPrior, options: Options
 ) -> Chosen:
     """The kernel of the highest evidence. `typical` are encoded rows that show the columns' spread.
 
     A coordinate with a prior of the user's stays out of the kernel, and enters linearly.
     """
-    explicit = np.flatnonzero(~np.isnan(given.sd[:-1]))
+    explicit = np.flatnonzero(given.scale[:-1] == FIXED)
     known = dense(sample.columns[:, explicit]) if len(explicit) else np.zeros((len(sample), 0))
     fixed = (known * given.sd[explicit] ** 2) @ known.T + given.sd[-1] ** 2
-    evidence = Evidence(sample, known @ given.mean[explicit] + given.mean[-1])
+    evidence = Evidence(
+        sample, np.outer(known @ given.mean[explicit] + given.mean[-1], given.contrast)
+    )
     if options.kernel == "rbf":
-        return _rbf(evidence, fixed, typical, encoding, np.isnan(given.sd[:-1]), options)
+        return _rbf(evidence, fixed, typical, terms, given.scale[:-1] != FIXED, options)
 
     gamma = options.gamma or float(1 / (squared_norms(typical).mean() or 1.0))
 
@@ -70,7 +72,7 @@ def choose_kernel(
                 "The kernel must be positive semidefinite, and on these rows it is not."
             )
         amplitude = evidence.of_amplitude(gram, fixed, *AMPLITUDE)[0]
-    scales = np.full(encoding.block.max() + 1, amplitude * np.sqrt(gamma))
+    scales = np.full(len(terms.scaled) + 1, amplitude * np.sqrt(gamma))
     return Chosen(scaled(amplitude / unit), scales, evidence)
 
 
@@ -78,7 +80,7 @@ def _rbf(
     evidence: Evidence,
     fixed: np.ndarray,
     typical: Rows,
-    encoding: Encoding,
+    terms: Terms,
     inside: np.ndarray,
     options: Options,
 ) -> Chosen:
@@ -86,7 +88,7 @@ def _rbf(
 
     Wide sparse rows have too many columns for a relevance each, and one linear scale.
     """
-    X, block, source = evidence.sample.columns, encoding.block, encoding.source
+    X, block, source = evidence.sample.columns, terms.scale.clip(0), terms.source
     by_column = not sparse.issparse(X)
     n_blocks, n_columns = (block.max() + 1, source.max() + 1) if by_column else (1, 0)
     middle = typical.mean(axis=0)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from medppl import checks
+from medppl.terms.building import Request
 
 KERNELS = ("linear", "rbf", "poly")
 
@@ -32,6 +33,9 @@ class Options:
     priors: dict[str, tuple[float, float]] = field(default_factory=dict)
     class_weight: str | dict[Any, float] | None = None
     memory_mb: float = 0.0
+    pooled: tuple[str, ...] | None = None
+    smooth: tuple[str, ...] = ()
+    interactions: tuple[tuple[str, str], ...] = ()
 
     @classmethod
     def checked(cls, given: Mapping[str, Any], **more: Any) -> Options:
@@ -53,6 +57,25 @@ class Options:
             standardize=bool(given["standardize"]),
             warmup_rows=checks.count("warmup_rows", given["warmup_rows"], least=0),
             **more,
+        )
+
+    @property
+    def reports_effects(self) -> bool:
+        """Whether the weights are log odds ratios, which no default may bias."""
+        return self.kernel == "linear" and self.margin == "logistic"
+
+    @property
+    def request(self) -> Request:
+        """What shapes the terms."""
+        return Request(
+            pooled=self.pooled,
+            smooth=self.smooth,
+            interactions=self.interactions,
+            named=tuple(self.priors),
+            standardize=self.standardize,
+            reports_effects=self.reports_effects,
+            eliminates=False,
+            widest=self.widest,
         )
 
     @property

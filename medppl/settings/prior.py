@@ -1,6 +1,6 @@
 """The prior of the weights, and the graph that smooths it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -50,26 +50,30 @@ class Graph(NamedTuple):
 class Prior:
     """Each score's weights are independent N(mean, sd²), times the graph's factor if there is one.
 
-    `joint` is then that product. `amplitude` is the sd of the weights of a basis.
+    Score k's mean is `contrast[k]` times `mean`. `joint` is the product with the graph's factor.
+    `amplitude` is the sd of the weights of a basis.
     """
 
     mean: np.ndarray
     sd: np.ndarray
+    contrast: np.ndarray = field(default_factory=lambda: np.ones(1))
     amplitude: float = 1.0
     graph: Graph | None = None
     joint: Gaussian | None = None
 
     def gaussian(self, features: FeatureMap, labels: Labels, form: type | None = None) -> Posterior:
         if self.joint:
-            return independent_prior(self.joint.mean, self.joint.root, labels, form)
+            return independent_prior(
+                np.outer(self.contrast, self.joint.mean), self.joint.root, labels, form
+            )
         root = self.sd if features.is_sparse else np.diag(self.sd)
-        return independent_prior(self.mean, root, labels, form)
+        return independent_prior(np.outer(self.contrast, self.mean), root, labels, form)
 
     def scaled(self, factor: float, intercept_sd: float) -> Prior:
         """The prior of `factor` times the score, before smoothing."""
         graph = self.graph and self.graph._replace(beta=self.graph.beta / factor**2)
         sd = np.append(factor * self.sd[:-1], intercept_sd)
-        return Prior(factor * self.mean, sd, factor * self.amplitude, graph)
+        return Prior(factor * self.mean, sd, self.contrast, factor * self.amplitude, graph)
 
     def smoothed(self, features: FeatureMap) -> Prior:
         """With `joint` worked out: precision = prior + 2β · roughness."""

@@ -10,8 +10,9 @@ from medppl.ep.posteriors import independent_prior
 from medppl.ep.sweeps import TOLERANCE
 from medppl.features.kernels import Rows
 from medppl.settings.ascent import ROUGH, Slope, ascend
-from medppl.settings.given import Given
 from medppl.settings.sample import Sample
+from medppl.terms.model import FIXED
+from medppl.terms.priors import WeightPrior
 
 PRECISION = 6  # how far the scale's last step may still move the scores, in EP's tolerances
 
@@ -30,7 +31,7 @@ def hyperprior(features: Rows, block: np.ndarray, n_labels: float) -> tuple[np.n
     together they are always allowed an sd of 1.5 in log odds. Labels that are few for their columns
     cannot correct a scale that is too wide, so then it is lower.
     """
-    size, count = block.max() + 1, max(int(np.sum(block == 0)), 1)
+    size, count = max(block.max(), 0) + 1, max(int(np.sum(block == 0)), 1)
     centre, sd, lowest = np.full(size, np.log(0.5)), np.ones(size), np.full(size, -np.inf)
     if sparse.issparse(features):  # not standardised, so start from the rows' own length
         length = np.sum(features.data**2) / max(features.shape[0], 1) - 1
@@ -44,8 +45,7 @@ def hyperprior(features: Rows, block: np.ndarray, n_labels: float) -> tuple[np.n
 def choose_scales(
     features: Rows,
     sample: Sample,
-    block: np.ndarray,
-    given: Given,
+    given: WeightPrior,
     shared: float | None,
     guess: Guess | None,
 ) -> tuple[np.ndarray, Start | None]:
@@ -53,10 +53,11 @@ def choose_scales(
 
     The evidence's slope in log s is Σ (E[θ_j²] / s² − 1) over the block's weights.
     """
+    block = given.scale[:-1]
     centre, sd, lowest = hyperprior(features, block, sample.weights.sum())
     if shared:
         centre[0], sd[0] = np.log(shared), 0
-    free = np.flatnonzero(np.isnan(given.sd))
+    free = np.flatnonzero(given.scale != FIXED)
     sd[np.bincount(block[free], minlength=len(sd)) == 0] = 0
     resumed = guess.start if guess else None
     start = np.log(guess.scales) if guess and len(guess.scales) == len(sd) else None
@@ -71,9 +72,10 @@ def choose_scales(
 
     def evidence(h: np.ndarray) -> Slope:
         nonlocal resumed
-        sds = given.sd.copy()
-        sds[free] = np.exp(h)[block[free]]
-        prior = independent_prior(given.mean, sds if is_sparse else np.diag(sds), labels)
+        sds = given.sds(np.exp(h))
+        prior = independent_prior(
+            np.outer(given.contrast, given.mean), sds if is_sparse else np.diag(sds), labels
+        )
         posterior, info = prior.condition(
             features, labels, resumed, tolerance if resumed else ROUGH
         )

@@ -8,7 +8,6 @@ from typing import Any
 from medppl.algebra.gaussian import Gaussian
 from medppl.ep.posteriors import ByClass, Diagonal, FullCovariance
 from medppl.features.basis import Basis
-from medppl.features.encoding import Encoding
 from medppl.features.kernels import RBF, Linear, Polynomial, Sum
 from medppl.features.map import FeatureMap
 from medppl.likelihoods.calibration import Calibration
@@ -54,10 +53,6 @@ PARTS: dict[str, tuple[type, dict[str, str]]] = {
     "memory": (Memory, _keys("unlabelled keys counts n_rows n_labels n_batches", labelled="parts")),
     "rows": (LabelledRows, _keys("rows codes weights names batch clock tilt optimism")),
     "features": (FeatureMap, _keys("encoding unseen_sd basis explicit")),
-    "encoding": (
-        Encoding,
-        _keys("source level block centre weight fill reach baseline strays", sparse="is_sparse"),
-    ),
     "basis": (Basis, _keys("kernel landmarks whitener")),
     "linear kernel": (Linear, _keys("sd")),
     "rbf kernel": (RBF, _keys("sd gamma relevance")),

@@ -80,7 +80,7 @@ class Conditioned(State):
     @cached_property
     def review(self) -> tuple[KeptLabels, EPFit | None]:
         """The kept labels, with their cavities and evidence under today's settings."""
-        kept_labels = KeptLabels.of(self.inputs, self.features.encoding, leader(self.learners))
+        kept_labels = KeptLabels.of(self.inputs, self.features.terms, leader(self.learners))
         if len(kept_labels.rows) == 0:
             return kept_labels, None
         X, labels = self.features.of_encoded(kept_labels.sample.columns), kept_labels.labels
@@ -140,7 +140,7 @@ class Conditioned(State):
                 _refuse_change(before, inputs)
             if inputs.options.forgetting != before.options.forgetting:
                 learners = learners_for(inputs.options.forgetting, self.posterior)
-        elif not self.features.encoding.is_surprised(batch.rows):
+        elif not self.features.terms.is_surprised(batch.rows):
             state, chances = self._in_passing(inputs, labelled)
             is_due = self.last_fit.is_due(state.inputs, state.learners[0].posterior)
             return self._afresh(state.inputs, state)[0] if is_due else state, chances
@@ -193,7 +193,7 @@ class Conditioned(State):
         """With the rows in the basis, if there is one and it has room."""
         if not self.features.basis:
             return self
-        features = self.features.grown(self.features.encoding(rows), self.inputs.options.max_rank)
+        features = self.features.grown(self.features.terms(rows), self.inputs.options.max_rank)
         if not features.basis or features.rank == self.features.rank:
             return self
         # A new coordinate is a bump at one row, whose height is the inverse of W's diagonal.
@@ -214,18 +214,17 @@ class Conditioned(State):
         """Choose the settings and condition on all kept rows. The rest is the leader's."""
         best, margin = leader(old.learners) if old else None, likelihood_of(inputs)
         if old and old._is_pinned:
-            suited = inputs.encoding(np.ones(len(inputs.memory.kept.codes)))
-            features = replace(old.features, encoding=old.features.encoding.awakened(suited))
-            kept_labels, start = KeptLabels.of(inputs, features.encoding, best), None
+            features = old.features
+            kept_labels, start = KeptLabels.of(inputs, features.terms, best), None
             prior, inherited = old.prior, old.inherited
         else:
             kept = inputs.memory.kept
             retained = best.retention(kept, inputs.memory) if best else 1
-            encoding = inputs.encoding(kept.weights * retained)
-            kept_labels = KeptLabels.of(inputs, encoding, best)
+            terms = inputs.terms(kept.weights * retained)
+            kept_labels = KeptLabels.of(inputs, terms, best)
             start = old._start(inputs, best, kept_labels) if old and best else None
-            guess = Guess(old.features.unseen_sd, start) if old and start else None
-            features, prior, start = inputs.chosen(encoding, kept_labels.sample, guess)
+            guess = Guess(old.features.scales, start) if old and start else None
+            features, prior, start = inputs.chosen(terms, kept_labels.sample, guess)
             prior, inherited = prior.smoothed(features), None
         before = inherited or prior.gaussian(features, kept_labels.labels)
         posterior, info = kept_labels.applied(before, features, start if margin.C == 1 else None)
@@ -233,7 +232,7 @@ class Conditioned(State):
         def refitted(old: Conditioned, learner: Learner) -> Learner:
             if learner is best:
                 return replace(learner, posterior=posterior)
-            own = KeptLabels.of(inputs, features.encoding, learner)
+            own = KeptLabels.of(inputs, features.terms, learner)
             start = old._start(inputs, learner, own)
             return replace(learner, posterior=own.applied(before, features, start)[0])
 

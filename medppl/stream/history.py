@@ -44,9 +44,10 @@ def recorded_weights(features: FeatureMap, posterior: Posterior, width: int) -> 
         (2, len(posterior.mean), 0 if features.basis else min(width, MAX_WEIGHTS)), np.nan
     )
     if not features.basis:
-        encoding = features.encoding
-        own = encoding.unpooled[:MAX_WEIGHTS]
-        own = own[encoding.source[own] < MAX_WEIGHTS]
+        own, units = features.terms.single_effects
+        columns = features.terms.source[own]
+        is_recorded = columns < MAX_WEIGHTS
+        own = own[is_recorded]
         if (
             isinstance(posterior, FullCovariance) and len(posterior.mean) > 1
         ):  # the softmax has no common level
@@ -54,7 +55,7 @@ def recorded_weights(features: FeatureMap, posterior: Posterior, width: int) -> 
             mean, variance = (each.T for each in posterior.scores(picks).contrasts())
         else:
             mean, variance = posterior.mean.take(own, 1), posterior.variance.take(own, 1)
-        found[:, :, encoding.source[own]] = np.array([mean, variance**0.5]) * encoding.weight[own]
+        found[:, :, columns[is_recorded]] = np.array([mean, variance**0.5]) * units[is_recorded]
     return found
 
 

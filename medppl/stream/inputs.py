@@ -1,11 +1,10 @@
 """What a stream has been given, as against what it has concluded."""
 
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from medppl.features.encoding import Encoding
 from medppl.features.kernels import stack
 from medppl.settings.choice import Choice, choose_prior
 from medppl.settings.options import Options
@@ -14,25 +13,60 @@ from medppl.settings.scales import Guess
 from medppl.stream.memory import Memory
 from medppl.tables.labels import positions
 from medppl.tables.schema import Schema
+from medppl.terms.building import build_terms
+from medppl.terms.model import Terms
+from medppl.terms.priors import weight_prior
 
+INTERCEPT_SD = 5.0  # in log odds, which allows for an outcome as rare as 1 in 20,000
 GROWTH = 1.5  # scales and settings are looked at again when the rows have grown by this factor
 
 
 class Inputs(NamedTuple):
-    """`declared` says that the user named the classes, so that no other may join."""
+    """`declared` says that the user named the classes, so that no other may join.
+
+    `class_order` holds the labels in the order that the user declared, if there is one.
+    """
 
     schema: Schema
     classes: np.ndarray
     declared: bool
     options: Options
     memory: Memory
+    class_order: tuple[Any, ...] = ()
+
+    @property
+    def ordered_codes(self) -> list[int]:
+        """The classes' codes as declared, or else as sorted. The first is the reference class."""
+        declared = [code for code in positions(list(self.class_order), self.classes) if code >= 0]
+        return list(dict.fromkeys([*declared, *range(len(self.classes))]))
+
+    def log_odds_contrast(self, code: int, reference: int) -> np.ndarray:
+        """The combination of the scores that is the log odds of one class against another."""
+        classes = np.eye(len(self.classes))
+        return (classes[code] - classes[reference])[-self.n_scores :]
 
     @property
     def n_scores(self) -> int:
         return 1 if len(self.classes) == 2 else len(self.classes)
 
+    @property
+    def has_sampling_weights(self) -> bool:
+        """Whole-number weights are counts. Any others, and class weights, are sampling weights."""
+        return not self.memory.has_counts or bool(self.options.class_weight)
+
     def class_weights(self) -> np.ndarray:
-        """A factor on each class's rows, as in scikit-learn."""
+        """A factor on each class's rows: scikit-learn's, and one that rescales sampling weights.
+
+        Those then add up to their effective size (Σw)²/Σw² (Kish, 1965), whatever their units.
+        """
+        factors = self._given_class_weights()
+        if not self.has_sampling_weights:
+            return factors
+        memory = self.memory
+        squares = memory.counts if memory.has_counts else memory.squares
+        return factors * (factors @ memory.counts) / (factors**2 @ squares + 1e-300)
+
+    def _given_class_weights(self) -> np.ndarray:
         given, counts = self.options.class_weight, self.memory.counts
         if isinstance(given, str):
             return counts.sum() / np.where(counts > 0, np.count_nonzero(counts) * counts, 1)
@@ -48,36 +82,42 @@ class Inputs(NamedTuple):
             ]
         return factors
 
-    def encoding(self, weights: np.ndarray) -> Encoding:
-        """The encoding that suits the kept rows, the labelled of which have these weights."""
+    def terms(self, weights: np.ndarray) -> Terms:
+        """The terms that suit the kept rows, the labelled of which have these weights."""
         memory, options = self.memory, self.options
         rows = memory.kept.rows
-        if count := len(memory.keys):
+        if not memory.has_counts:
+            weights = weights * memory.counts.sum() / memory.squares.sum()
+        count = len(memory.keys)
+        if count:
             share = (memory.n_rows - memory.n_labels) / count
             share *= len(weights) / memory.n_labels if memory.n_labels else 1
-            rows, weights = stack([rows, memory.unlabelled]), np.append(weights, [share] * count)
-        found = Encoding.fitted(self.schema, rows, weights, options.standardize, options.widest)
-        # The intercept's prior concerns the score where every column is zero.
-        return replace(found, centre=0 * found.centre) if "intercept" in options.priors else found
+            rows = stack([rows, memory.unlabelled])
+            weights = np.append(weights, np.full(count, share))
+        return build_terms(self.schema, rows, weights, options.request)
 
-    def chosen(self, encoding: Encoding, sample: Sample, guess: Guess | None = None) -> Choice:
+    def chosen(self, terms: Terms, sample: Sample, guess: Guess | None = None) -> Choice:
         """The features and the prior.
 
         A rule without a likelihood has no evidence of its own, and scales the logistic model's.
         """
         memory, options = self.memory, self.options
-        unlabelled = encoding(memory.unlabelled[np.argsort(memory.keys)])
-        if options.margin == "logistic":
-            return choose_prior(
-                self.schema, encoding, sample, unlabelled, memory.n_rows, options, guess
-            )
-        plain = replace(options, intercept_sd=None)
+        unlabelled = terms(memory.unlabelled[np.argsort(memory.keys)])
+        is_logistic = options.margin == "logistic"
+        reference = self.ordered_codes[0]
+        contrast = np.delete(np.eye(len(self.classes)), reference, axis=0).sum(axis=0)
+        if self.n_scores == 1:
+            contrast = np.diff(contrast)
+        intercept_sd = (is_logistic and options.intercept_sd) or INTERCEPT_SD
+        weights = weight_prior(terms, self.schema, options.priors, contrast, intercept_sd)
+        if is_logistic:
+            return choose_prior(terms, weights, sample, unlabelled, memory.n_rows, options, guess)
         features, prior, _ = choose_prior(
-            self.schema, encoding, sample, unlabelled, memory.n_rows, plain, None
+            terms, weights, sample, unlabelled, memory.n_rows, options, None
         )
         # A margin of 1 is about 2 in log odds, and C times the prior variance decides the mode.
         factor = 1.0 if options.prior_sd or options.priors else 1 / (2 * options.C**0.5)
         prior = prior.scaled(factor, options.intercept_sd or min(1.0, 3 * factor))
         if options.beta and prior.graph:
             prior = replace(prior, graph=prior.graph._replace(beta=options.beta))
-        return Choice(replace(features, unseen_sd=factor * features.unseen_sd), prior, None)
+        return Choice(replace(features, scales=factor * features.scales), prior, None)

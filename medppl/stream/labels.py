@@ -7,13 +7,13 @@ import numpy as np
 from medppl import checks
 from medppl.ep.fit import EPFit, Labels, Start
 from medppl.ep.posteriors import Posterior, fit_ep
-from medppl.features.encoding import Encoding
 from medppl.features.map import FeatureMap
 from medppl.likelihoods.binary import Hinge, Likelihood, Logistic
 from medppl.likelihoods.softmax import Softmax
 from medppl.settings.sample import Sample
 from medppl.stream.forgetting import Learner
 from medppl.stream.inputs import Inputs
+from medppl.terms.model import Terms
 
 
 class KeptLabels(NamedTuple):
@@ -28,10 +28,10 @@ class KeptLabels(NamedTuple):
     labels: Labels
 
     @classmethod
-    def of(cls, inputs: Inputs, encoding: Encoding, learner: Learner | None) -> KeptLabels:
+    def of(cls, inputs: Inputs, terms: Terms, learner: Learner | None) -> KeptLabels:
         kept, (weights, tilt) = inputs.memory.kept, weights_and_tilt(inputs, learner)
         rows = np.flatnonzero(weights)
-        columns = encoding(kept.rows if len(rows) == len(weights) else kept.rows[rows])
+        columns = terms(kept.rows if len(rows) == len(weights) else kept.rows[rows])
         sample, place = Sample.merged(columns, kept.codes[rows], weights[rows], len(inputs.classes))
         totals = np.zeros((len(sample), inputs.n_scores))
         if tilt.any():

@@ -17,7 +17,6 @@ from scipy import sparse
 from medppl.algebra.gaussian import Gaussian
 from medppl.ep.posteriors import ByClass, Posterior
 from medppl.features.basis import Basis
-from medppl.features.encoding import Encoding
 from medppl.features.kernels import Linear, Rows
 from medppl.likelihoods.calibration import Calibration
 from medppl.med.factors import PROBE_ROWS, Factors
@@ -30,6 +29,7 @@ from medppl.stream.inputs import GROWTH, Inputs
 from medppl.stream.memory import Arrivals, LabelledRows, Memory
 from medppl.stream.state import State
 from medppl.stream.step import Step
+from medppl.terms.model import Terms
 
 KEPT_ROWS = 2_000
 KEPT_CELLS = 2**23
@@ -96,22 +96,22 @@ class Sequential(State):
 
     @classmethod
     def _first(cls, inputs: Inputs) -> tuple[Self, np.ndarray]:
-        state, chances = cls._afresh(inputs, inputs.encoding(_standing_for(inputs.memory)))
+        state, chances = cls._afresh(inputs, inputs.terms(_standing_for(inputs.memory)))
         return state.with_factors(None), chances
 
     @classmethod
-    def _afresh(cls, inputs: Inputs, encoding: Encoding) -> tuple[Self, np.ndarray]:
+    def _afresh(cls, inputs: Inputs, terms: Terms) -> tuple[Self, np.ndarray]:
         """One update of the prior on all kept rows, and their held-out probabilities."""
         memory = inputs.memory
         kept = memory.kept
         options = inputs.options
-        columns = encoding(kept.rows)
+        columns = terms(kept.rows)
         sample, place = Sample.merged(columns, kept.codes, kept.weights, len(inputs.classes))
         is_early = memory.n_batches == 1 or memory.n_labels < options.warmup_rows
         asked = options if is_early else replace(options, beta=options.beta or 0.0)
-        features, prior, _ = inputs._replace(options=asked).chosen(encoding, sample)
+        features, prior, _ = inputs._replace(options=asked).chosen(terms, sample)
         if features.is_sparse:  # the basis is then built for each update
-            sds = prior.sd[:-1] if encoding.block.any() else prior.sd[0]
+            sds = prior.sd[:-1] if terms.scaled else prior.sd[0]
             features = replace(features, basis=Basis.empty(Linear(sds), columns))
             prior = Prior(prior.mean[-1:], prior.sd[-1:])
         theta = Gaussian(prior.mean[:-1], np.diag(prior.sd[:-1]))
@@ -153,9 +153,9 @@ class Sequential(State):
     ) -> Self:
         memory = inputs.memory
         options = inputs.options
-        encoding = self.features.encoding
+        terms = self.features.terms
         if not self.is_settled:
-            return self._afresh(inputs, inputs.encoding(_standing_for(memory)))[0]
+            return self._afresh(inputs, inputs.terms(_standing_for(memory)))[0]
         for name in FIXED:
             if getattr(options, name) != getattr(self.inputs.options, name):
                 raise ValueError(
@@ -163,20 +163,20 @@ class Sequential(State):
                     "old value. Call fit to start afresh, or use BayesianSVC, which can."
                 )
         is_due = memory.n_rows >= GROWTH * self.reviewed
-        if is_due or encoding.is_surprised(batch.rows):
-            suited = inputs.encoding(_standing_for(memory))
-            renewed = encoding.renewed(suited)
+        if is_due or terms.is_surprised(batch.rows):
+            suited = inputs.terms(_standing_for(memory))
+            renewed = terms.renewed(suited)
             if not renewed:
                 return self._afresh(inputs, suited)[0]
-            encoding = renewed
+            terms = renewed
 
-        columns = encoding(labelled.rows)
-        features = replace(self.features, encoding=encoding)
+        columns = terms(labelled.rows)
+        features = replace(self.features, terms=terms)
         shuffled = columns[spread_out(len(labelled.codes))]
         others = columns[:0]
         if options.beta:
             unlabelled = np.flatnonzero(batch.codes < 0)
-            others = encoding(batch.rows[unlabelled[spread_out(len(unlabelled))[:GRAPH_ROWS]]])
+            others = terms(batch.rows[unlabelled[spread_out(len(unlabelled))[:GRAPH_ROWS]]])
         step = Step(inputs, features, self.posteriors, self.amplitude, columns, labelled.codes)
         step = step.with_room(shuffled, others)
         if options.beta:
@@ -188,7 +188,7 @@ class Sequential(State):
 
         # Each constraint overwrites about one old coordinate, or half of one if it brought its own.
         added = max(features.rank - self.features.rank, 0)
-        rank = len(encoding) if step.is_wide else features.rank
+        rank = len(terms) if step.is_wide else features.rank
         retention = np.clip(1 - (constraints - added / 2) / (rank + 1), 0, 1)
         earlier = self.inputs.memory.kept
         kept = memory.kept._replace(optimism=np.vstack([earlier.optimism * retention, optimism]))

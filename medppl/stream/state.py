@@ -136,7 +136,7 @@ class State(ABC):
 
         `columns` take the place of X's encoding.
         """
-        columns = self.features.encoding(X) if columns is None else columns
+        columns = self.features.terms(X) if columns is None else columns
         features, missed = self.features.of_encoded(columns), self.features.unseen_variance(X)
         if self.features.basis:
             missed += self.detail(self.features.outside_basis(columns, features))

@@ -18,8 +18,8 @@ from medppl.med.design import Design
 from medppl.med.leave_one_out import leave_one_out
 from medppl.med.margins import MARGINS
 from medppl.med.posterior import MEDPosterior
-from medppl.med.update import update_each, widened
 from medppl.med.solver import solve_margins
+from medppl.med.update import update_each, widened
 from medppl.settings.choice import JUDGED_ROWS
 from medppl.settings.prior import Graph
 from medppl.stream.inputs import Inputs

@@ -40,7 +40,9 @@ def still_kept(
     count = int(len(kept.codes) * options.budget / (2 * kept.n_bytes))
     places, factors = _priority_sample(kept.codes, kept.weights * retained, count, rng)
     fewer = kept.taken(places)
-    fewer = fewer._replace(weights=fewer.weights * factors, tilt=0 * fewer.tilt)
+    fewer = fewer._replace(
+        weights=fewer.weights * factors, stands_for=fewer.stands_for * factors, tilt=0 * fewer.tilt
+    )
     if not info or options.forgetting != 0:  # a tilt would not fade as its rows do
         return fewer
 
