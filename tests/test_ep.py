@@ -6,11 +6,14 @@ from scipy import sparse
 from scipy.special import expit, log_expit, logsumexp, softmax
 
 import medppl
-from medppl.algebra.spaces import AmongColumns, AmongRows
-from medppl.ep import posteriors, sweeps
+from medppl.algebra.regression import among_columns, among_rows
+from medppl.ep import posteriors
 from medppl.ep.fit import Labels
-from medppl.likelihoods import softmax as gumbel
-from medppl.likelihoods.binary import Hinge, Logistic, ScoreMoments
+from medppl.ep.posteriors import ByClass, FullCovariance, fit_ep, independent_prior
+from medppl.likelihoods.base import ScoreMoments
+from medppl.likelihoods.choice import likelihood_for
+from medppl.likelihoods.hinge import Hinge
+from medppl.likelihoods.logistic import Logistic
 from medppl.likelihoods.softmax import Softmax
 
 LOG_FACTORS = {Logistic: lambda C, u: log_expit(C * u), Hinge: lambda C, u: -C * (1 - u).clip(0)}
@@ -29,9 +32,10 @@ def test_sites_match_the_tilted_moments_by_quadrature(Margin, m, v, C):
     site = Margin(C).match(
         ScoreMoments(np.array([[m]], float), np.array([[v]], float)), np.array([1])
     )
-    spread = 1 / (1 / v + site.sites.curvature.item())
-    assert m + spread * site.sites.slope.item() == pytest.approx(mean, abs=2e-3 * variance**0.5)
-    assert spread == pytest.approx(variance, rel=5e-3)
+    matched_variance = 1 / (1 / v + site.sites.precision.item())
+    matched_mean = matched_variance * (m / v + site.sites.natural_mean.item())
+    assert matched_mean == pytest.approx(mean, abs=2e-3 * variance**0.5)
+    assert matched_variance == pytest.approx(variance, rel=5e-3)
     if Margin is Logistic:
         log_z = logsumexp(log_density) + np.log(5e-4 / np.sqrt(2 * np.pi * v))
         assert site.log_z.item() == pytest.approx(log_z, abs=5e-3)
@@ -45,15 +49,13 @@ def test_the_softmax_is_averaged_as_plain_monte_carlo_does(rng, sd):
     assert_allclose(found, softmax(draws, axis=1).mean(axis=2), atol=0.025)
 
 
-def test_both_spaces_give_the_posterior_of_the_scores(rng):
-    X, root, tau, pull = rng.normal(size=(12, 5)), rng.normal(size=(5, 5)), *rng.random((2, 12))
+def test_rows_and_columns_give_the_posterior_of_the_scores(rng):
+    X, root, tau, nu = rng.normal(size=(12, 5)), rng.normal(size=(5, 5)), *rng.random((2, 12))
     gram = X @ root @ root.T @ X.T
     expected = X @ np.linalg.inv(np.linalg.inv(root @ root.T) + (X.T * tau) @ X) @ X.T
-    for space in (AmongRows(gram), AmongColumns(X, root)):
-        factor = space.given(tau)
+    for factor in (among_rows(gram, tau), among_columns(X, root, tau)):
         assert_allclose(factor.variance, expected.diagonal())
-        stack = factor.guide(space.pulled(pull[:, None]))
-        assert_allclose(space.scores(stack[0])[:, 0], expected @ pull)
+        assert_allclose(factor.scores(nu[:, None])[:, 0], expected @ nu)
         assert factor.log_det == pytest.approx(np.linalg.slogdet(np.eye(12) + gram * tau)[1])
 
 
@@ -81,17 +83,19 @@ def test_the_posterior_and_its_evidence_against_quadrature(rng, margin, Margin):
 def softmax_problem(rng, n=300, p=8, size=4):
     X = np.column_stack([rng.normal(size=(n, p - 1)), np.ones(n)])
     codes = np.argmax(X @ rng.normal(size=(p, size)) + rng.gumbel(size=(n, size)), axis=1)
-    return X, Labels(Softmax(), codes, np.ones(n), size)
+    return X, Labels(Softmax(1.0, size), codes, np.ones(n))
 
 
 @pytest.mark.parametrize("form", ["by class", "diagonal"])
-def test_cheaper_beliefs_keep_the_joint_mean_and_nearly_its_spread(rng, form, monkeypatch):
+def test_cheaper_forms_keep_the_joint_mean_and_nearly_its_variance(rng, form):
     X, labels = softmax_problem(rng)
-    exact = posteriors.independent_prior(np.zeros(8), np.eye(8), labels).condition(X, labels)[0]
-    monkeypatch.setattr(posteriors, "JOINT_WEIGHTS", 0)
-    rows, root = (X, np.eye(8)) if form == "by class" else (sparse.csr_array(X), np.ones(8))
-    cheap = posteriors.independent_prior(np.zeros(8), root, labels).condition(rows, labels)[0]
-    (mean, variance), (found, spread) = exact.scores(X).contrasts(), cheap.scores(rows).contrasts()
+    exact, _ = fit_ep(independent_prior(np.zeros(8), np.ones(8), labels), X, labels)
+    is_wide = form == "diagonal"
+    rows = sparse.csr_array(X) if is_wide else X
+    prior = independent_prior(np.zeros(8), np.ones(8), labels, is_wide=is_wide, form=ByClass)
+    cheap, _ = fit_ep(prior, rows, labels)
+    mean, variance = exact.scores(X).contrasts()
+    found, spread = cheap.scores(rows).contrasts()
     assert np.max(np.abs(found - mean) / np.sqrt(variance)) < 0.4
     assert 0.75 < np.sqrt(np.median(spread / variance)) < 1.15
 
@@ -100,8 +104,8 @@ def test_cheaper_beliefs_keep_the_joint_mean_and_nearly_its_spread(rng, form, mo
 def test_fading_raises_the_evidence_to_a_power(rng, joint_weights, monkeypatch):
     monkeypatch.setattr(posteriors, "JOINT_WEIGHTS", joint_weights)
     X, labels = softmax_problem(rng)
-    prior = posteriors.independent_prior(rng.normal(size=8), np.diag(rng.uniform(1, 2, 8)), labels)
-    full = prior.condition(X, labels)[0]
+    prior = independent_prior(rng.normal(size=(4, 8)), rng.uniform(1, 2, 8), labels)
+    full, _ = fit_ep(prior, X, labels)
 
     def natural(posterior):
         precision = posterior.precision if joint_weights else posterior.marginal(1).precision
@@ -130,7 +134,7 @@ def test_held_out_scores_track_refits_without_the_row(rng, Classifier):
 
 
 @pytest.mark.parametrize("variance", [0.02, 0.15, 1.5, 40.0])
-def test_softmax_sites_have_the_slope_and_freedom_of_plain_monte_carlo(rng, variance):
+def test_softmax_sites_have_the_gradient_and_leverage_of_plain_monte_carlo(rng, variance):
     mean, v = max(variance, 1) ** 0.5 * rng.normal(size=(30, 6)), np.full((30, 6), variance)
     codes, z = np.argmax(mean + rng.gumbel(size=mean.shape), axis=1), rng.normal(size=(6, 20_000))
     chances = softmax(mean[:, :, None] + variance**0.5 * np.hstack([z, -z]), axis=1)
@@ -139,58 +143,78 @@ def test_softmax_sites_have_the_slope_and_freedom_of_plain_monte_carlo(rng, vari
     left = weights @ np.hstack([z, -z]).T ** 2 - moved**2
 
     found = Softmax().match(ScoreMoments(mean, v), codes)
-    slope = found.sites.at(mean + variance**0.5 * moved, Softmax()).slope
+    precision, natural_mean = found.sites
+    slope = natural_mean - Softmax().precision_times(precision, mean + variance**0.5 * moved)
     assert np.sqrt(np.mean((variance**0.5 * slope - moved) ** 2)) < 0.02
     expected = np.sum(1 - left - (1 - np.mean(z**2, axis=1)), axis=1).mean()
-    assert found.freedom.mean() == pytest.approx(expected, rel=0.1)
-    assert (gumbel._expanded(ScoreMoments(mean, v))[2].max() < gumbel.EXPANSION_ERROR) == (
-        variance < 1
-    )
+    assert found.leverage.mean() == pytest.approx(expected, rel=0.1)
 
 
-@pytest.mark.parametrize("Margin", [Logistic, Hinge])
-def test_one_row_in_closed_form_is_what_ep_converges_to(rng, Margin):
-    prior, X = (
-        posteriors.FullCovariance(rng.normal(size=(1, 4)), rng.normal(size=(4, 4))),
-        rng.normal(size=(1, 4)),
-    )
-    labels = Labels(Margin(2.0), np.array([int((X @ prior.mean.T).item() < 0)]), np.ones(1), 1)
-    (found, log_z), (expected, info) = prior.with_row(X[0], labels), prior.condition(X, labels)
-    assert_allclose(found.mean, expected.mean)
-    assert_allclose(found.covariance, expected.covariance)
-    assert_allclose(log_z, info.log_evidence)
-
-
+@pytest.mark.parametrize("margin", ["logistic", "exponential"])
 @pytest.mark.parametrize(
-    ("n", "p", "size"), [(200, 250, 2), (600, 200, 2), (200, 60, 4), (200, 250, 5)]
+    ("n", "p", "size"), [(200, 250, 2), (600, 100, 2), (200, 30, 4), (150, 250, 5)]
 )
 @pytest.mark.parametrize("separation", [1, 6])
-def test_holding_a_spread_saves_factorisations_and_ends_where_plain_ep_does(
-    rng, monkeypatch, n, p, size, separation
-):
+def test_ep_stops_near_its_fixed_point(rng, margin, n, p, size, separation):
     codes = rng.integers(size, size=n)
     X = rng.normal(size=(n, p)) + separation * np.eye(p)[codes]
-    labels = Labels(Softmax() if size > 2 else Logistic(), codes, np.ones(n), size - (size == 2))
-    prior, counts = posteriors.independent_prior(np.zeros(p), np.eye(p), labels), []
-
-    def fitted(tolerance):
-        counts.append(0)
-        return prior.condition(X, labels, tolerance=tolerance)[0].scores(X).contrasts()
-
-    for solver in (posteriors.ByScore, posteriors.AllClasses):
-
-        def counted(*arguments, spread=solver.spread):
-            counts[-1] += 1
-            return spread(*arguments)
-
-        monkeypatch.setattr(solver, "spread", counted)
-    mean, variance = fitted(sweeps.TOLERANCE)
-    monkeypatch.setattr(sweeps, "DEAR_ORDER", np.inf)
-    fitted(sweeps.TOLERANCE)
-    expected, spread = fitted(0.002)
+    labels = Labels(likelihood_for(margin, 1.0, size), codes, np.ones(n))
+    prior = independent_prior(np.zeros(p), np.ones(p), labels)
+    mean, variance = fit_ep(prior, X, labels)[0].scores(X).contrasts()
+    expected, spread = fit_ep(prior, X, labels, tolerance=0.002)[0].scores(X).contrasts()
     assert np.sqrt(np.mean((mean - expected) ** 2 / spread)) < 0.06
     assert np.sqrt(np.mean(np.log(variance / spread) ** 2)) < 0.08
-    assert counts[0] < 0.6 * counts[1]
+
+
+@pytest.mark.parametrize("batch", [20, 150])
+def test_by_class_is_exact_for_the_hinge_in_batches_of_few_rows_and_of_many(rng, batch):
+    X, labels = softmax_problem(rng, 2 * batch, 40, 3)
+    cheap = independent_prior(np.zeros(40), np.ones(40), labels, form=ByClass)
+    full = independent_prior(np.zeros(40), np.ones(40), labels, form=FullCovariance)
+    singles = [FullCovariance(np.zeros((1, 40)), np.eye(40))] * 3
+    for rows in np.split(np.arange(2 * batch), 2):
+        codes = labels.codes[rows]
+        ones = np.ones(batch)
+        cheap, _ = fit_ep(cheap, X[rows], Labels(Hinge(1.0, 3), codes, ones), tolerance=1e-5)
+        full, _ = fit_ep(full, X[rows], Labels(Hinge(1.0, 3), codes, ones), tolerance=1e-5)
+        singles = [
+            fit_ep(each, X[rows], Labels(Hinge(), 1 * (codes == k), ones), tolerance=1e-5)[0]
+            for k, each in enumerate(singles)
+        ]
+    for k, expected in enumerate(singles):
+        for found in (cheap.marginal(k), full.marginal(k)):
+            assert_allclose(found.mean, expected.mean[0], atol=2e-3)
+            assert_allclose(found.covariance, expected.covariance, atol=2e-3)
+
+
+@pytest.mark.parametrize("margin", ["logistic", "exponential"])
+@pytest.mark.parametrize("size", [2, 4])
+def test_log_prob_is_that_of_the_numpyro_distribution(rng, margin, size):
+    likelihood = likelihood_for(margin, 1.7, size)
+    scores = rng.normal(size=(3, 9, likelihood.n_scores))
+    codes = rng.integers(size, size=9)
+    found = likelihood.log_prob(scores, codes)
+    assert_allclose(found, likelihood.distribution(scores).log_prob(codes), atol=1e-5)
+    if likelihood.is_likelihood:
+        assert_allclose(np.exp(found), likelihood.link(scores)[:, np.arange(9), codes])
+
+
+@pytest.mark.parametrize("size", [2, 5])
+@pytest.mark.parametrize("slope", [0.7, 1.0, 2.0])
+def test_platt_scaling_finds_the_slope_and_every_prediction_shares_it(rng, size, slope):
+    plain = likelihood_for("logistic", 1.0, size)
+    mean = 1.5 * rng.normal(size=(4000, plain.n_scores))
+    held_out = ScoreMoments(mean, np.full(mean.shape, 2.0))
+    chances = plain.link(slope * mean + 2**0.5 * rng.normal(size=mean.shape))
+    codes = np.sum(chances.cumsum(axis=1) < rng.random((4000, 1)), axis=1)
+    found = plain.calibrated(held_out, codes, np.ones(4000))
+    assert found.slope == pytest.approx(max(slope, 1), rel=0.12)  # three standard errors
+
+    few = held_out.taken(np.arange(10))
+    draws = found.link(few.mean + 2**0.5 * rng.normal(size=(20_000, *few.mean.shape)), few.mean)
+    assert_allclose(found.probabilities(few), draws.mean(axis=0), atol=0.015)
+    assert_allclose(found.quantiles(few, [0.5])[0], np.median(draws, axis=0), atol=0.04)
+    assert_allclose(found.match(few, codes[:10]).sites, plain.match(few, codes[:10]).sites)
 
 
 def test_the_amplitude_does_not_run_away_on_many_classes_that_separate(rng):

@@ -23,7 +23,7 @@ MUTANTS = [
     (Batch.smooth, "shifted(-2 * beta", "shifted(-0 * beta", "stationarity", {}),
     (Batch.smooth, "np.sqrt(2 * beta) *", "4 * beta *", "density", {"n": 6, "p": 14}),
     (batch._factor, "cholesky(dense).T", "cholesky(dense)", "density", {"n": 6, "p": 14}),
-    (gaussian.Gaussian.shifted, "(pull @ self.root)", "(self.root @ pull)", "density", {}),
+    (gaussian.Gaussian.shifted, "self.root @ (", "self.root.T @ (", "density", {}),
     (update.update_each, "theta.mean + design", "theta.mean + 1.01 * design", "density", {}),
     (update.update_each, "(design, theta.mean,", "(design, before.mean,", "slackness", {}),
     (update.update_each, "alpha=frozen(alpha)", "alpha=0.99 * alpha", "density", {}),

@@ -22,6 +22,7 @@ from sklearn.metrics.pairwise import laplacian_kernel
 
 import medppl
 from medppl import BayesianSVC, MEDClassifier
+from medppl.ep.posteriors import fit_ep
 from medppl.storage import archive, format1, format2
 
 SAVED = Path(__file__).parent / "saved"
@@ -135,7 +136,7 @@ def test_the_rows_of_an_old_warm_up_give_its_posterior(name):
     state = medppl.load(SAVED / "v1" / f"BayesianSVC-{name}.medppl").state_
     evidence = state.review[0]
     prior = state.inherited or state.prior.gaussian(state.features, evidence.labels)
-    again, _ = prior.condition(state.features.of_encoded(evidence.sample.columns), evidence.labels)
+    again, _ = fit_ep(prior, state.features.of_encoded(evidence.sample.columns), evidence.labels)
     assert np.abs((again.mean - state.posterior.mean) / np.sqrt(again.variance)).max() < 0.05
 
 

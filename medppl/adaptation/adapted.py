@@ -21,7 +21,7 @@ from medppl.estimators.predictor import Predictor
 from medppl.features.kernels import Rows
 from medppl.inference.containers import InferenceData, to_arviz
 from medppl.inference.nuts import Run
-from medppl.likelihoods.binary import ScoreMoments
+from medppl.likelihoods.base import ScoreMoments
 from medppl.likelihoods.calibration import probabilities_of
 from medppl.storage import files
 from medppl.tables import labels

@@ -10,7 +10,7 @@ from medppl.adaptation.movement import View
 from medppl.adaptation.weights import Move
 from medppl.algebra.linalg import row_blocks
 from medppl.features.kernels import Rows
-from medppl.likelihoods.binary import ScoreMoments
+from medppl.likelihoods.base import ScoreMoments
 from medppl.likelihoods.calibration import logits
 from medppl.stream.state import State
 
@@ -92,7 +92,7 @@ class Correction(NamedTuple):
     ) -> np.ndarray:
         """A draw of each row's log odds for each of `draws`, with axes (draw, row, score)."""
         (f, spread), moved, variance = self.parts(state, rows)
-        spread = ScoreMoments(f, spread * draws.gain.mean() ** 2).widened(variance).spread
+        spread = ScoreMoments(f, spread * draws.gain.mean() ** 2).widened(variance).covariance
         # Evenly spaced quantiles in random order steady an interval's ends.
         count, size = draws.offset.shape
         z = rng.permuted(np.tile(ndtri((np.arange(count) + 0.5) / count), (size, 1)), axis=1)

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from medppl.features.kernels import Rows
-from medppl.likelihoods.binary import ScoreMoments
+from medppl.likelihoods.base import ScoreMoments
 from medppl.models import parzen_distance
 from medppl.stream.state import State
 from medppl.tables.labels import as_list

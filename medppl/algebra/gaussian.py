@@ -13,7 +13,7 @@ from medppl.algebra.linalg import (
     squared_norms,
     times_root,
 )
-from medppl.algebra.spaces import narrowed, whitened_form
+from medppl.algebra.regression import narrowed, whitened_precision
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,9 +45,9 @@ class Gaussian:
         """Var(xᵀθ) for each row x."""
         return squared_norms(times_root(X, self.root))
 
-    def shifted(self, pull: np.ndarray) -> Self:
-        """The density times exp(hᵀθ), with h = `pull`."""
-        shift = self.root @ (pull @ self.root)
+    def shifted(self, natural_mean: np.ndarray) -> Self:
+        """The density times exp(hᵀθ), with h = `natural_mean`."""
+        shift = self.root @ (natural_mean @ self.root)
         return type(self)(self.mean + shift.reshape(self.mean.shape), self.root)
 
     def kl_divergence(self, other: Gaussian) -> float:
@@ -59,17 +59,18 @@ class Gaussian:
 
 def add_precision(root: np.ndarray, extra: np.ndarray) -> np.ndarray:
     """The root of (G + P)⁻¹, given the root S of G⁻¹ and P = `extra`: S (I + SᵀPS)^(−1/2)."""
-    return frozen(narrowed(root, whitened_form(extra, root))[0])
+    return frozen(narrowed(root, whitened_precision(extra, root)).root)
 
 
 def add_rows(root: np.ndarray, rows: np.ndarray) -> np.ndarray:
     """`add_precision` for P = FᵀF, with F = `rows`; O(np²) where there are few rows.
 
-    With B = FS and RRᵀ = I + BBᵀ, the new root is S − SBᵀR⁻ᵀ(R + I)⁻¹B.
+    With B = FS and RRᵀ = I + BBᵀ, the new root is S − SBᵀR⁻ᵀ(R + I)⁻¹B: the square-root Kalman
+    update of Andrews (1968).
     """
     whitened = times_root(rows, root)
     if 2 * len(rows) > len(root):
-        return frozen(narrowed(root, whitened.T @ whitened)[0])
+        return frozen(narrowed(root, whitened.T @ whitened).root)
     lower = np.linalg.cholesky(add_diagonal(whitened @ whitened.T, 1.0))
     shifted = add_diagonal(lower.copy(), 1.0)
     core = invert_lower(lower).T @ invert_lower(shifted)

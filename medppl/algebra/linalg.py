@@ -10,7 +10,6 @@ import numpy as np
 from scipy import sparse
 
 BLOCK_ENTRIES = 2**19
-PANEL = 192
 
 
 def frozen(values: np.ndarray) -> np.ndarray:
@@ -40,17 +39,16 @@ def add_diagonal(matrix: np.ndarray, values: np.ndarray | float) -> np.ndarray:
 
 
 def times_root(rows: np.ndarray, root: np.ndarray) -> np.ndarray:
-    """rows @ root, skipping the zeros of a first fit's diagonal or upper triangular root."""
-    if len(rows) <= 64 or root[-1:, :-1].any():
-        return rows @ root
-    if not root[:1, 1:].any() and np.count_nonzero(root) == np.count_nonzero(root.diagonal()):
+    """rows @ root, without the cubic cost where the root is diagonal, as a first prior's is."""
+    if len(rows) > 64 and is_diagonal(root):
         return rows * root.diagonal()
-    product = np.empty(rows.shape)
-    for start in range(0, len(root), PANEL):
-        panel = slice(start, start + PANEL)
-        depth = len(root) if root[panel.stop :, panel].any() else panel.stop
-        np.matmul(rows[:, :depth], root[:depth, panel], out=product[:, panel])
-    return product
+    return rows @ root
+
+
+def is_diagonal(matrix: np.ndarray) -> bool:
+    if matrix[:1, 1:].any():  # settles most cases at a glance
+        return False
+    return bool(np.count_nonzero(matrix) == np.count_nonzero(matrix.diagonal()))
 
 
 def weighted_gram(X: np.ndarray, weights: np.ndarray) -> np.ndarray:
@@ -68,13 +66,17 @@ def weighted_gram(X: np.ndarray, weights: np.ndarray) -> np.ndarray:
 
 
 def invert_lower(lower: np.ndarray) -> np.ndarray:
-    """Invert a lower triangular matrix in place, by halves: NumPy has no triangular solver."""
+    """Invert a lower triangular matrix in place, by halves.
+
+    NumPy has no triangular solver, and its general inverse doubles the cost of an EP sweep.
+    """
     if len(lower) <= 48:
         # The transpose needs no row swaps, so its inverse is exactly triangular.
         lower[:] = np.linalg.inv(lower.T).T
         return lower
     half = len(lower) // 2
-    top, bottom = invert_lower(lower[:half, :half]), invert_lower(lower[half:, half:])
+    top = invert_lower(lower[:half, :half])
+    bottom = invert_lower(lower[half:, half:])
     np.negative(bottom @ (lower[half:, :half] @ top), out=lower[half:, :half])
     return lower
 

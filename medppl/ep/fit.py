@@ -1,13 +1,13 @@
 """What EP is given, and what it has found after a sweep."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from medppl.ep.solvers import Mean, Spread
-from medppl.likelihoods.binary import Likelihood, Match, ScoreMoments, Sites
+from medppl.likelihoods.base import Likelihood, Match, ScoreMoments, Sites
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,42 +20,72 @@ class Labels:
     likelihood: Likelihood
     codes: np.ndarray
     weights: np.ndarray
-    n_scores: int
     tilt: np.ndarray | float = 0.0
+
+    @property
+    def n_scores(self) -> int:
+        return self.likelihood.n_scores
 
 
 class Start(NamedTuple):
-    """A guess at the cavities, and the first sites. `is_matched` says that they go together.
+    """The first sites, for one copy of each row, and the share of its first step that EP takes."""
 
-    `damping` is the share of the way to the next sites that the first sweep goes.
-    """
-
-    cavity: ScoreMoments
     sites: Sites
-    is_matched: bool
     damping: float = 1.0
 
     @classmethod
     def at(cls, cavity: ScoreMoments, labels: Labels) -> Start:
-        return cls(cavity, labels.likelihood.match(cavity, labels.codes).sites, True)
+        """From a guess at the rows' scores."""
+        return cls(labels.likelihood.match(cavity, labels.codes).sites)
+
+
+class Solution[P](NamedTuple):
+    """The rows' scores given Gaussian sites, with the mean measured from the prior's.
+
+    `log_det` is log |I + KΛ|, for the prior covariance K. `posterior` builds the whole posterior,
+    which only the last sweep needs. `error` is the squared Mahalanobis distance by which an
+    iterative solve may have missed the mean.
+    """
+
+    scores: ScoreMoments
+    log_det: float
+    posterior: Callable[[], P]
+    error: float = 0.0
+
+
+# Its sites are each row's copies together, as functions of the scores less their prior means.
+type Solve[P] = Callable[[Sites], Solution[P]]
 
 
 @dataclass(frozen=True, eq=False)
 class EPFit:
-    """Where a sweep leaves EP. The sites are anchored at the scores' posterior mean."""
+    """Where a sweep leaves EP: a site for one copy of each row, and the posterior `scores`."""
 
     labels: Labels
     sites: Sites
-    mean: Mean
-    spread: Spread
+    prior_mean: np.ndarray
+    scores: ScoreMoments
+    log_det: float
     damping: float
 
     @cached_property
+    def gradient(self) -> np.ndarray:
+        """The gradient of each log site at the posterior mean."""
+        return self.gradient_of(self.sites)
+
+    def gradient_of(self, sites: Sites) -> np.ndarray:
+        likelihood = self.labels.likelihood
+        return sites.natural_mean - likelihood.precision_times(sites.precision, self.scores.mean)
+
+    @cached_property
     def cavity(self) -> ScoreMoments:
-        """The posterior without one copy of each row's site."""
-        at_mean = ScoreMoments(self.sites.anchor, self.spread.cavity)
-        own = np.minimum(self.labels.weights, 1)[:, None] * at_mean.times(self.sites.slope)
-        return ScoreMoments(at_mean.mean - own, at_mean.spread)
+        """Each row's scores without one copy of its site; or without all of it, if that is less."""
+        if self.scores.covariance.ndim == 2:
+            covariance = self.scores.covariance / self._variance_ratio
+        else:
+            covariance = np.linalg.solve(self._variance_ratio, self.scores.covariance)
+        shift = ScoreMoments(self.scores.mean, covariance).times(self._copy * self.gradient)
+        return ScoreMoments(self.scores.mean - shift, covariance)
 
     @cached_property
     def matched(self) -> Match:
@@ -64,26 +94,48 @@ class EPFit:
     @property
     def resumed(self) -> Start:
         """The start of a run on the same labels under another prior."""
-        return Start(self.cavity, self.matched.sites, True, self.damping)
+        return Start(self.matched.sites, self.damping)
 
-    @property
-    def freedom(self) -> float:
-        """The effective number of weights, by the latest match.
-
-        A spread's own count may be a few sweeps old, and separate variances count some twice.
-        """
-        return float(self.labels.weights @ self.matched.freedom)
+    @cached_property
+    def effective_parameters(self) -> float:
+        """The number of weights that the labels pin down: the sum of the rows' leverages."""
+        return float(self.labels.weights @ self.matched.leverage)
 
     @property
     def log_held_out(self) -> np.ndarray:
-        """log P(y_i | the other labels)."""
+        """log P(y_i | the other labels), from the cavities (Opper and Winther, 2000)."""
         return self.matched.log_z
 
-    @property
+    @cached_property
     def log_evidence(self) -> float:
-        """log P(y), with each site scaled to its row's Z."""
-        labels, (_, slope, anchor), shift = self.labels, self.sites, self.mean.scores
-        copy = np.minimum(labels.weights, 1)[:, None]
-        each = slope * ((copy - 0.5) * self.cavity.times(slope) - shift / 2)
-        rows = labels.weights @ (self.log_held_out + each.sum(axis=1))
-        return float(rows + np.sum(labels.tilt * (anchor - shift / 2)) - self.spread.log_det / 2)
+        """log P(y) = Σ w_i log(Z_i / Z̃_i) + log ∫ prior × sites, where Z̃_i is Z_i for the site.
+
+        This is equation 3.65 of Rasmussen and Williams (2006), with each site expanded about the
+        posterior mean, where it stays finite as a precision goes to 0.
+        """
+        if self.scores.covariance.ndim == 2:
+            log_ratio = np.log(self._variance_ratio).sum(axis=1)
+        else:
+            log_ratio = np.linalg.slogdet(self._variance_ratio).logabsdet
+        # A row of less than one copy stands for a fraction of its site, and Z is for all of it.
+        quadratic = (self._copy - 0.5) * self.gradient * self.cavity.times(self.gradient)
+        by_row = self.log_held_out + quadratic.sum(axis=1) - log_ratio / (2 * self._copy[:, 0])
+        shift = self.scores.mean - self.prior_mean
+        total_gradient = self.labels.weights[:, None] * self.gradient + self.labels.tilt
+        log_prior = -np.vdot(shift, total_gradient) / 2
+        log_tilt = np.sum(self.labels.tilt * self.scores.mean)
+        return float(self.labels.weights @ by_row + log_prior + log_tilt - self.log_det / 2)
+
+    @cached_property
+    def _copy(self) -> np.ndarray:
+        return np.minimum(self.labels.weights, 1)[:, None]
+
+    @cached_property
+    def _variance_ratio(self) -> np.ndarray:
+        """I − ΣΛ, for the Λ that leaves: the posterior's covariance over the cavity's."""
+        likelihood = self.labels.likelihood
+        precision = self._copy * self.sites.precision
+        covariance = self.scores.covariance
+        if covariance.ndim == 2:
+            return np.maximum(1 - covariance * likelihood.separate(precision), 1e-12)
+        return np.eye(precision.shape[1]) - covariance @ likelihood.precision_matrices(precision)

@@ -14,7 +14,7 @@ import numpy as np
 
 from medppl.ep.fit import EPFit, Labels
 from medppl.ep.posteriors import FullCovariance
-from medppl.likelihoods.binary import Logistic
+from medppl.likelihoods.logistic import Logistic
 
 MOST_MARGINS = 1_000
 LEAST_SKEWNESS = 0.5  # summed; the correction is below half its square, and in practice far below
@@ -25,7 +25,7 @@ def with_response(
 ) -> FullCovariance:
     """The `posterior` that EP found for the logistic or softmax labels of rows X, made wider."""
     # No margin is more skewed than its site's curvature times its variance to the power 3/2.
-    bound = labels.likelihood.diagonal(info.sites.curvature) * info.spread.variance**1.5
+    bound = labels.likelihood.diagonal(info.sites.precision) * info.scores.contrasts()[1] ** 1.5
     if labels.likelihood.C * np.sum(labels.weights @ bound) < LEAST_SKEWNESS:
         return posterior
 
@@ -47,10 +47,10 @@ def _margins(labels: Labels, info: EPFit) -> tuple[np.ndarray, np.ndarray, np.nd
     (mean, S), size, likelihood = info.cavity, labels.n_scores, Logistic(labels.likelihood.C)
     if size == 1:
         rows, contrasts, v = np.arange(len(mean)), (2.0 * labels.codes - 1)[:, None], S[:, 0]
-        pull = np.abs(info.sites.slope[:, 0])
+        pull = np.abs(info.gradient[:, 0])
     else:
         rows, rivals = np.nonzero(np.arange(size) != labels.codes[:, None])
-        own, pull = labels.codes[rows], np.abs(info.sites.slope[rows, rivals])
+        own, pull = labels.codes[rows], np.abs(info.gradient[rows, rivals])
         contrasts = np.eye(size)[own] - np.eye(size)[rivals]
         v = np.maximum(S[rows, own, own] + S[rows, rivals, rivals] - 2 * S[rows, own, rivals], 0)
     m, step = np.sum(contrasts * mean[rows], axis=1), 0.2 * np.sqrt(v + likelihood.C**-2)

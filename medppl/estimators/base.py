@@ -20,7 +20,7 @@ from medppl import checks, progress
 from medppl.estimators import summaries
 from medppl.estimators.predictor import Predictor, read_weights
 from medppl.features.kernels import Rows, dense
-from medppl.likelihoods.binary import ScoreMoments
+from medppl.likelihoods.base import ScoreMoments
 from medppl.settings.options import Options
 from medppl.storage import files
 from medppl.stream import history

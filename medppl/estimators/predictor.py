@@ -9,7 +9,7 @@ from sklearn.utils import ClassifierTags, InputTags, Tags, TargetTags
 
 from medppl import checks
 from medppl.features.kernels import Rows
-from medppl.likelihoods.binary import ScoreMoments
+from medppl.likelihoods.base import ScoreMoments
 from medppl.likelihoods.calibration import logits
 from medppl.stream.state import State
 from medppl.tables import labels

@@ -9,7 +9,7 @@ from scipy.special import ndtri
 
 from medppl.algebra.linalg import row_blocks
 from medppl.features.kernels import RBF, Polynomial, Rows, Sum, dense, stack
-from medppl.likelihoods.binary import ScoreMoments
+from medppl.likelihoods.base import ScoreMoments
 from medppl.settings.sample import spread_out
 from medppl.stream.state import State
 from medppl.tables.labels import as_list

@@ -42,7 +42,8 @@ def stretched(X: Rows, scales: np.ndarray | float) -> Rows:
 
 def _both_stretched(A: Rows, B: Rows, scales: np.ndarray | float) -> tuple[Rows, Rows]:
     """One array twice if they are one, since its product with itself takes half the time."""
-    return (first := stretched(A, scales)), first if A is B else stretched(B, scales)
+    first = stretched(A, scales)
+    return first, first if A is B else stretched(B, scales)
 
 
 class Kernel(ABC):
@@ -108,7 +109,8 @@ class RBF(Kernel):
 
     def __call__(self, A: Rows, B: Rows) -> np.ndarray:
         A, B = _both_stretched(A, B, np.sqrt(2 * self.gamma) * self.relevance)
-        gram, top = dot(A, B), 2 * np.log(self.sd)
+        top = 2 * np.log(self.sd)
+        gram = dot(A, B)
         gram -= squared_norms(A)[:, None] / 2
         gram += top - squared_norms(B) / 2
         return np.exp(np.clip(gram, top - 100, top, out=gram), out=gram)  # denormals are slow
@@ -143,7 +145,8 @@ class Custom(Kernel):
     function: Callable[[Rows, Rows], Any]
 
     def __call__(self, A: Rows, B: Rows) -> np.ndarray:
-        if 0 in (shape := (A.shape[0], B.shape[0])):
+        shape = (A.shape[0], B.shape[0])
+        if 0 in shape:
             return np.zeros(shape)
         return self.sd**2 * checks.array("The kernel's output", self.function(A, B), shape)
 

@@ -19,7 +19,7 @@ from medppl.inference.containers import Sites
 from medppl.inference.nuts import Draws, Run, Sampler, log_joint
 from medppl.inference.report import Findings, Marginals
 from medppl.inference.span import Scaled, Span, for_jax, lower_root, padded_rows
-from medppl.likelihoods.binary import ScoreMoments
+from medppl.likelihoods.base import ScoreMoments
 from medppl.models import logistic_model, roughness_matrix, softmax_model, svm_model
 from medppl.stream.conditioned import Problem
 

@@ -6,7 +6,7 @@ import numpy as np
 from scipy.optimize import Bounds, minimize
 from scipy.special import expit, log_softmax, softmax
 
-from medppl.likelihoods.binary import ScoreMoments
+from medppl.likelihoods.base import ScoreMoments
 
 WINDOW = 1_000
 FIRST_WINDOW = 5_000
@@ -59,7 +59,7 @@ class Calibration:
         return scores @ self.mixing + self.offset
 
     def log_odds(self, scores: ScoreMoments) -> ScoreMoments:
-        variance = scores.spread @ (self.slope * self.mixing) ** 2
+        variance = scores.covariance @ (self.slope * self.mixing) ** 2
         return ScoreMoments(self.slope * self.decisions(scores.mean), variance)
 
     def chances(self, log_odds: np.ndarray) -> np.ndarray:

@@ -1,167 +1,196 @@
 """Gumbel margins for K classes: P(y | f) = softmax(Cf)_y.
 
-A site's precision is Λ = diag d − ddᵀ/Σd, the shape of the softmax's own Hessian, and its
-`curvature` is d. Averages over f use one fixed set of quasi-random points, so results repeat.
-Where it is as accurate, EP's match expands them in f's variance instead.
+A site's precision is Λ = diag d − ddᵀ/Σd, the shape of the softmax's own Hessian (Seeger and
+Jordan, 2004), and its `precision` is d. Averages over f use one fixed set of quasi-random points,
+so results repeat.
 """
 
 from collections.abc import Iterator
 from functools import cache
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-from scipy.special import ndtri
+from scipy.special import log_softmax, ndtri, softmax
 from scipy.stats import qmc
 
 from medppl.algebra.linalg import inverse_root
-from medppl.likelihoods.binary import Likelihood, Logistic, Match, ScoreMoments, Sites
+from medppl.likelihoods.base import LogOddsLikelihood, Match, ScoreMoments, Sites
+from medppl.likelihoods.logistic import Logistic
 
-EXPANSION_ERROR = 0.005  # in a probability; the points that it saves do no better
+if TYPE_CHECKING:
+    from jax import Array
+    from numpyro.distributions import Distribution
+
 # Points that are exact for quadratics suffice while no log odds has a variance above NARROW.
 NARROW = 0.3
-POINTS_TO_MATCH, POINTS_TO_PREDICT = 128, 512
-SLIGHT = 0.01  # a class with less of a row's curvature than this leans on the others' slope
+POINTS_TO_MATCH = 128
+POINTS_TO_PREDICT = 512
+SLIGHT = 0.01  # a class with less of a row's precision than this leans on the others' slope
 FOLDED = 0.35  # a normal with this share of Gumbel in it has a skewness of only 0.24
+GUMBEL_VARIANCE = np.pi**2 / 6
 
 
-class Softmax(Likelihood):
+class _Folded(NamedTuple):
+    """Log odds N(`mean`, RRᵀ) with R = `root`, once the margins have taken some of the variance.
+
+    That is `variance`, and it leaves the softmax this `sharpness`.
+    """
+
+    mean: np.ndarray
+    root: np.ndarray
+    variance: np.ndarray
+    sharpness: np.ndarray
+
+
+class _Tilted(NamedTuple):
+    """Under the tilted density: the mean probabilities p and log odds f, and each class's slope.
+
+    `slope` is that of p_k on p̄_k (f_k − p̄ᵀf), and `covariance` is Σ_k Cov(p_k, f_k).
+    """
+
+    log_z: np.ndarray
+    probabilities: np.ndarray
+    mean: np.ndarray
+    slope: np.ndarray
+    covariance: np.ndarray
+
+
+class Softmax(LogOddsLikelihood):
     ties_scores = True
 
-    def bend(self, curvature: np.ndarray, scores: np.ndarray) -> np.ndarray:
-        centre = np.einsum("ik,ik->i", curvature, scores) / curvature.sum(axis=1)
-        return curvature * (scores - centre[:, None])
+    def log_prob(self, scores: np.ndarray, codes: np.ndarray) -> np.ndarray:
+        return log_softmax(self.C * scores, axis=-1)[..., np.arange(len(codes)), codes]
 
-    def diagonal(self, curvature: np.ndarray) -> np.ndarray:
-        return curvature * (1 - curvature / curvature.sum(axis=1, keepdims=True))
+    def distribution(self, scores: Array) -> Distribution:
+        from numpyro.distributions import CategoricalLogits  # slow to import
 
-    def separate(self, curvature: np.ndarray) -> np.ndarray:
+        return CategoricalLogits(self.C * scores)
+
+    def precision_times(self, precision: np.ndarray, scores: np.ndarray) -> np.ndarray:
+        centre = np.einsum("ik,ik->i", precision, scores) / precision.sum(axis=1)
+        return precision * (scores - centre[:, None])
+
+    def precision_matrices(self, precision: np.ndarray) -> np.ndarray:
+        shares = precision / precision.sum(axis=1, keepdims=True)
+        return precision[:, :, None] * (np.eye(precision.shape[1]) - shares[:, None])
+
+    def diagonal(self, precision: np.ndarray) -> np.ndarray:
+        return precision * (1 - precision / precision.sum(axis=1, keepdims=True))
+
+    def separate(self, precision: np.ndarray) -> np.ndarray:
         # Among m equally confused classes, Λ gives contrasts m / (m − 1) times its diagonal.
-        own = self.diagonal(curvature) + 1e-100
-        share = np.sum((own / own.sum(axis=1, keepdims=True)) ** 2, axis=1, keepdims=True)
-        return own / (1 - np.minimum(share, 0.5))
+        diagonal = self.diagonal(precision) + 1e-100
+        shares = diagonal / diagonal.sum(axis=1, keepdims=True)
+        one_over_m = np.sum(shares**2, axis=1, keepdims=True)
+        return diagonal / (1 - np.minimum(one_over_m, 0.5))
 
     def match(self, cavity: ScoreMoments, codes: np.ndarray) -> Match:
-        """To first order in the spread S, a label moves the mean by Sg, with g = own − chances."""
-        C, own = self.C, np.eye(cavity.mean.shape[1])[codes]
-        scores = ScoreMoments(C * cavity.mean, C**2 * cavity.spread)
-        chances, _, error = _expanded(scores)
-        log_z = np.log(chances[np.arange(len(codes)), codes])
-        for _ in range(2):
-            centre = scores.mean + scores.times(own - chances)
-            chances, delta, tilted_error = _expanded(ScoreMoments(centre, scores.spread))
-        freedom = np.einsum("ik,ik->i", chances, delta / (1 + chances * delta))
-        sites = Sites(C**2 * np.maximum(chances, 1e-30), C * (own - chances), centre / C)
-        if (is_wide := np.maximum(error, tilted_error) > EXPANSION_ERROR).any():
-            wide = self._sampled(cavity.taken(is_wide), codes[is_wide])
-            for into, part in zip((log_z, freedom, *sites), (*wide[:2], *wide.sites), strict=True):
-                into[is_wide] = part
-        return Match(log_z, freedom, sites)
-
-    def _sampled(self, cavity: ScoreMoments, codes: np.ndarray) -> Match:
         """EP's site is the least-squares line through ∇ log P(y | f) under the tilted density."""
-        root, folded, sharpness = self._scaled(cavity.spread, FOLDED)
-        mean = sharpness * cavity.mean
-        own = np.eye(mean.shape[1])[codes]
-        shift = _towards_own_class(mean, root, own)
-        log_z, gains = np.empty((2, len(mean)))
-        centre = mean + ScoreMoments(mean, root).times(shift)
-        chances, drift, scale = np.empty((3, *mean.shape))
-        for rows, z in _blocks(root, POINTS_TO_MATCH):
-            spread = _spread(root[rows], z)
-            p, log_total = _softmax(spread + centre[rows].T[:, :, None].astype(np.float32))
-            log_weight = spread[codes[rows], np.arange(len(rows))] - log_total - shift[rows] @ z
-            top = log_weight.max(axis=1)
-            weight = np.exp(log_weight - top[:, None]).astype(np.float32)
-            total = weight.sum(axis=1)
-            weight /= total[:, None]
-            log_z[rows] = top + np.log(total / z.shape[1])
-            p_bar, f_bar = (np.einsum("kis,is->ik", each, weight) for each in (p, spread))
-            spread -= f_bar.T[:, :, None]
-            spread -= np.einsum("ik,kis->is", p_bar, spread)
-            p -= p_bar.T[:, :, None]
-            p *= spread
-            gain, size = (np.einsum("kis,is->ik", x, weight) for x in (p, np.square(spread)))
-            size *= p_bar
-            # Each class has a slope of its own, unless the points barely reach it.
-            gains[rows] = gain.sum(axis=1)
-            pooled = (gains[rows] + 1e-20) / (size.sum(axis=1) + 1e-20)
-            slight = SLIGHT * size.sum(axis=1, keepdims=True) + 1e-20
-            scale[rows] = (gain + slight * pooled[:, None]) / (size + slight)
-            chances[rows], drift[rows] = p_bar, f_bar
-        log_z += np.sum(own * centre - shift**2 / 2, axis=1)
-        chances = np.maximum(chances, 1e-30) / chances.sum(axis=1, keepdims=True)
-        slope, scale = sharpness * (own - chances), sharpness**2 * scale.clip(1e-6)
+        log_odds = ScoreMoments(self.C * cavity.mean, self.C**2 * cavity.covariance)
+        folded = _folded(log_odds, FOLDED)
+        sharpness = self.C * folded.sharpness
+        folded_variance = folded.variance / self.C**2
+        tilted = _tilted(folded.mean, folded.root, codes)
+        residual = np.eye(cavity.mean.shape[1])[codes] - tilted.probabilities
+        gradient = sharpness * residual
+        mean = tilted.mean / sharpness + folded_variance * gradient
+        precision = sharpness**2 * tilted.slope.clip(1e-6) * tilted.probabilities
         # Take the folded variance back out of the site, along its typical eigenvalue.
-        curvature = scale * chances
-        shape = self.diagonal(curvature) + 1e-100
-        across = curvature**2 / curvature.sum(axis=1, keepdims=True)
-        squares = np.sum(shape**2 + across * (across.sum(axis=1, keepdims=True) - across), axis=1)
-        curvature /= np.maximum(1 - folded * (squares / shape.sum(axis=1))[:, None], 0.1)
-        anchor = (centre + drift) / sharpness + folded * slope
+        precision /= np.maximum(1 - folded_variance * self._typical_eigenvalue(precision), 0.1)
         # Wider scores are a sharper C, which acts on the margins' own share of the noise alone.
         # The sites' shape would miss that identity by enough to drive a learned scale to infinity.
-        by_sharpness = np.sum((own - chances) * (centre + drift), axis=1) - gains
-        freedom = np.sum(slope * anchor, axis=1) - (sharpness[:, 0] / self.C) ** 2 * by_sharpness
-        return Match(log_z, freedom, Sites(curvature, slope, anchor))
+        by_sharpness = np.sum(residual * tilted.mean, axis=1) - tilted.covariance
+        leverage = np.sum(gradient * mean, axis=1) - folded.sharpness[:, 0] ** 2 * by_sharpness
+        sites = Sites(precision, gradient + self.precision_times(precision, mean))
+        return Match(tilted.log_z, gradient, leverage, sites)
 
     def probabilities(self, scores: ScoreMoments) -> np.ndarray:
-        """The classes' probabilities, averaged over the scores."""
         found = np.empty(scores.mean.shape)
-        for rows, chances in self._draws(scores, NARROW, FOLDED):
-            found[rows] = chances.mean(axis=2).T
+        for rows, draws in _draws(_folded(self.log_odds(scores), FOLDED), NARROW):
+            found[rows] = draws.mean(axis=2).T
         return found / found.sum(axis=1, keepdims=True)
 
     def quantiles(self, scores: ScoreMoments, levels: list[float]) -> np.ndarray:
-        """Quantiles of each class's probability, with axes (level, row, class)."""
         found = np.empty((len(levels), *scores.mean.shape))
-        for rows, chances in self._draws(scores, narrow=-1.0, fold=0.0):
-            found[:, rows] = np.quantile(chances, levels, axis=2).swapaxes(1, 2)
+        for rows, draws in _draws(_folded(self.log_odds(scores), 0.0), narrow=-1.0):
+            found[:, rows] = np.quantile(draws, levels, axis=2).swapaxes(1, 2)
         return found
 
-    def _draws(
-        self, scores: ScoreMoments, narrow: float, fold: float
-    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        root, _, sharpness = self._scaled(scores.spread, fold)
-        mean = sharpness * scores.mean
-        for rows, z in _blocks(root, POINTS_TO_PREDICT, narrow):
-            yield rows, _softmax(_spread(root[rows], z.astype(float)) + mean[rows].T[:, :, None])[0]
+    def _inverse_link(self, log_odds: np.ndarray) -> np.ndarray:
+        return softmax(log_odds, axis=-1)
 
-    def _scaled(self, spread: np.ndarray, fold: float) -> tuple[np.ndarray, ...]:
-        """Roots of the spread in log odds; the variance s² folded away; and the sharpness left.
-
-        Against wide scores the softmax is a step, which points resolve badly. So a share of the
-        variance that all classes have joins the Gumbel margins', whose own is π²/6C².
-        """
-        size = spread.shape[1]
-        if spread.ndim == 2:
-            least = spread.min(axis=1, keepdims=True)
-        else:  # the scores' common level changes no probability
-            spread = spread - spread.mean(axis=1, keepdims=True)
-            spread -= spread.mean(axis=2, keepdims=True)
-            least = np.linalg.eigvalsh(spread)[:, 1:2].clip(0)
-        own = np.pi**2 / (6 * self.C**2)
-        folded = fold * least**2 / (least + 2 * own)
-        sharpness = self.C / np.sqrt(1 + folded / own)
-        if spread.ndim == 2:
-            return sharpness * np.sqrt(spread - folded), folded, sharpness
-        # A common level changes no probability, and keeps the factor from magnifying rounding.
-        level = np.einsum("ikk->i", spread)[:, None, None] / size
-        rest = spread - folded[:, :, None] * (np.eye(size) - 1 / size)
-        rest += 1e-3 * level + (1e-10 * level + 1e-100) * np.eye(size)
-        return sharpness[:, :, None] * np.linalg.cholesky(rest), folded, sharpness
+    def _typical_eigenvalue(self, precision: np.ndarray) -> np.ndarray:
+        """tr Λ² / tr Λ."""
+        diagonal = self.diagonal(precision) + 1e-100
+        outer = precision**2 / precision.sum(axis=1, keepdims=True)
+        off_diagonal = outer * (outer.sum(axis=1, keepdims=True) - outer)
+        squares = np.sum(diagonal**2 + off_diagonal, axis=1, keepdims=True)
+        return squares / diagonal.sum(axis=1, keepdims=True)
 
 
-def _expanded(scores: ScoreMoments) -> tuple[np.ndarray, ...]:
-    """E softmax(f) ≈ softmax(m + δ/2), with δ_k = Var(f_k − pᵀf); δ; and each row's error.
+def _folded(log_odds: ScoreMoments, share: float) -> _Folded:
+    """Against wide scores the softmax is a step, which points resolve badly.
 
-    A class whose log odds have the variance v errs by about p(1 − p)(exp v − 1 − v) / 10.
+    So up to this share of the variance that all classes have joins the Gumbel margins' own.
     """
-    p = _softmax(scores.mean.T.copy())[0].T
-    shared = scores.times(p)
-    delta = scores.variance - 2 * shared + np.einsum("ik,ik->i", p, shared)[:, None]
-    v = np.minimum(delta / np.maximum(1 - p, 0.5) ** 2, 60)
-    chances = _softmax((scores.mean + delta / 2).T.copy())[0].T
-    error = np.maximum(p * (1 - p), chances * (1 - chances)) * (np.expm1(v) - v)
-    return chances, delta, error.max(axis=1) / 10
+    covariance = log_odds.covariance
+    size = covariance.shape[1]
+    if covariance.ndim == 2:
+        least = covariance.min(axis=1, keepdims=True)
+    else:  # the scores' common level changes no probability
+        covariance = covariance - covariance.mean(axis=1, keepdims=True)
+        covariance -= covariance.mean(axis=2, keepdims=True)
+        least = np.linalg.eigvalsh(covariance)[:, 1:2].clip(0)
+    folded = share * least**2 / (least + 2 * GUMBEL_VARIANCE)
+    sharpness = 1 / np.sqrt(1 + folded / GUMBEL_VARIANCE)
+    if covariance.ndim == 2:
+        root = sharpness * np.sqrt(covariance - folded)
+    else:
+        # A little of a common level keeps the factor from magnifying rounding.
+        level = np.einsum("ikk->i", covariance)[:, None, None] / size
+        rest = covariance - folded[:, :, None] * (np.eye(size) - 1 / size)
+        rest += 1e-3 * level + (1e-10 * level + 1e-100) * np.eye(size)
+        root = sharpness[:, :, None] * np.linalg.cholesky(rest)
+    return _Folded(sharpness * log_odds.mean, root, folded, sharpness)
+
+
+def _tilted(mean: np.ndarray, root: np.ndarray, codes: np.ndarray) -> _Tilted:
+    """By importance sampling, from the cavity moved towards the row's own class."""
+    own = np.eye(mean.shape[1])[codes]
+    shift = _towards_own_class(mean, root, own)
+    centre = mean + ScoreMoments(mean, root).times(shift)
+    log_z = np.sum(own * centre - shift**2 / 2, axis=1)
+    covariance = np.empty(len(mean))
+    probabilities, offset, slope = np.empty((3, *mean.shape))
+    for rows, z in _blocks(root, POINTS_TO_MATCH):
+        # Arrays of points have the axes (class, row, point).
+        deviations = _deviations(root[rows], z)
+        p, log_total = _softmax(deviations + centre[rows].T[:, :, None].astype(np.float32))
+        log_weight = deviations[codes[rows], np.arange(len(rows))] - log_total - shift[rows] @ z
+        top = log_weight.max(axis=1)
+        weight = np.exp(log_weight - top[:, None]).astype(np.float32)
+        total = weight.sum(axis=1)
+        weight /= total[:, None]
+        log_z[rows] += top + np.log(total / z.shape[1])
+
+        mean_p = np.einsum("kis,is->ik", p, weight)
+        mean_deviation = np.einsum("kis,is->ik", deviations, weight)
+        probabilities[rows] = mean_p
+        offset[rows] = mean_deviation
+        deviations -= mean_deviation.T[:, :, None]
+        deviations -= np.einsum("ik,kis->is", mean_p, deviations)
+        p -= mean_p.T[:, :, None]
+        p *= deviations
+        products = np.einsum("kis,is->ik", p, weight)
+        squares = mean_p * np.einsum("kis,is->ik", np.square(deviations), weight)
+        covariance[rows] = products.sum(axis=1)
+
+        # Each class has a slope of its own, unless the points barely reach it.
+        common = (products.sum(axis=1) + 1e-20) / (squares.sum(axis=1) + 1e-20)
+        slight = SLIGHT * squares.sum(axis=1, keepdims=True) + 1e-20
+        slope[rows] = (products + slight * common[:, None]) / (squares + slight)
+    probabilities = np.maximum(probabilities, 1e-30) / probabilities.sum(axis=1, keepdims=True)
+    return _Tilted(log_z, probabilities, centre + offset, slope, covariance)
 
 
 def _towards_own_class(mean: np.ndarray, root: np.ndarray, own: np.ndarray) -> np.ndarray:
@@ -169,8 +198,16 @@ def _towards_own_class(mean: np.ndarray, root: np.ndarray, own: np.ndarray) -> n
     rivals, level = _softmax(np.where(own > 0, -np.inf, mean).T)
     contrast = own - rivals.T
     along = contrast * root if root.ndim == 2 else np.einsum("ik,ikl->il", contrast, root)
-    likelihood = np.sum(own * mean, axis=1) - level
-    return along * Logistic().averaged(likelihood, np.sum(along**2, axis=1))[1][:, None]
+    margin = np.sum(own * mean, axis=1) - level
+    _, slope, _ = Logistic().averaged(margin, np.sum(along**2, axis=1))
+    return along * slope[:, None]
+
+
+def _draws(log_odds: _Folded, narrow: float) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Small groups of rows, each with its probabilities at the points."""
+    for rows, z in _blocks(log_odds.root, POINTS_TO_PREDICT, narrow):
+        deviations = _deviations(log_odds.root[rows], z.astype(float))
+        yield rows, _softmax(deviations + log_odds.mean[rows].T[:, :, None])[0]
 
 
 def _blocks(
@@ -179,8 +216,9 @@ def _blocks(
     """Small groups of rows, each with the standard normal points (class, point) that it needs."""
     variance = root**2 if root.ndim == 2 else np.sum(root**2, axis=2)
     is_wide = variance.max(axis=1) > narrow
-    for chosen, wanted in ((is_wide, count), (~is_wide, 0)):
-        rows, z = np.flatnonzero(chosen), _points(root.shape[1], wanted)
+    for is_chosen, wanted in ((is_wide, count), (~is_wide, 0)):
+        rows = np.flatnonzero(is_chosen)
+        z = _points(root.shape[1], wanted)
         step = max(2**17 // z.size, 1)
         for start in range(0, len(rows), step):
             yield rows[start : start + step], z
@@ -195,8 +233,8 @@ def _points(size: int, count: int) -> np.ndarray:
     return np.vstack([half, -half]).T.astype(np.float32, order="C")
 
 
-def _spread(root: np.ndarray, z: np.ndarray) -> np.ndarray:
-    """root · z, with axes (class, row, point)."""
+def _deviations(root: np.ndarray, z: np.ndarray) -> np.ndarray:
+    """root · z, with the axes (class, row, point)."""
     root = root.astype(z.dtype)
     return root.T[:, :, None] * z[:, None] if root.ndim == 2 else root.swapaxes(0, 1) @ z
 

@@ -6,7 +6,7 @@ import numpy as np
 from scipy import sparse
 
 from medppl.algebra.linalg import squared_norms
-from medppl.algebra.spaces import space_of
+from medppl.algebra.regression import factoriser
 from medppl.algebra.wide import WideRows
 from medppl.med.posterior import MEDPosterior
 
@@ -50,10 +50,10 @@ def leave_one_out(
         root[:-1, :-1] = posterior.gaussian.root
         X = np.column_stack([X[active], np.ones(len(tau))])
         tau = np.minimum(tau, 1e7 / (1 + squared_norms(X[:20] @ root).max()))  # as good as hard
-        variance = space_of(X, root).given(tau).variance
+        variance = factoriser(X, root)(tau).variance
     else:
         rows = WideRows.with_intercept(wide[active], intercept_sd**-2)
-        variance = rows.given(tau[:, None], 0.0, steps=10)[0][:, 0]
+        variance = rows.variances(tau[:, None], 0.0, steps=10).scores[:, 0]
 
     count = np.broadcast_to(copies, active.shape)[active]
     gradient = count * (posterior.y * posterior.alpha)[active]

@@ -14,13 +14,11 @@ with a semismooth Newton method for each inner problem.
 """
 
 from dataclasses import dataclass
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from medppl.algebra.linalg import add_diagonal, squared_norms
-from medppl.algebra.spaces import iterated
 from medppl.algebra.wide import WideRows
 from medppl.checks import ConvergenceError
 from medppl.med.design import Design
@@ -67,7 +65,7 @@ def _newton_step(
         wide = WideRows.with_intercept(design.X[active], precision)
         tau = curvature[active, None]
         descent = -wide.sd * np.append(grad_w, grad_b)[:, None]
-        (u,) = iterated(wide, wide.rough_guide(tau), partial(np.multiply, tau), descent, 0.1)
+        u = wide.solve(tau, descent, 0.1).solution
         step = (wide.sd * u)[:, 0]
         return step[:-1], step[-1]
     if len(active) <= p:

@@ -11,7 +11,7 @@ from medppl import checks
 from medppl.estimators.base import StreamingClassifier
 from medppl.estimators.pipelines import last_step
 from medppl.estimators.predictor import Predictor
-from medppl.likelihoods.binary import ScoreMoments
+from medppl.likelihoods.base import ScoreMoments
 from medppl.plots.slices import NUMBERS, Slices
 from medppl.plots.style import GREY, MARKERS, axes, colour, finish, literal, score_column
 from medppl.tables import labels
@@ -134,7 +134,7 @@ def _lead(model: Any, X: Any, k: int, count: int, rng: np.random.Generator) -> L
     if scores.mean.shape[1] > 1:
         at = np.arange(len(variance))
         rival = np.where(np.arange(scores.mean.shape[1]) == k, -np.inf, scores.mean).argmax(axis=1)
-        shared = scores.spread[at, k, rival] if scores.spread.ndim == 3 else 0
+        shared = scores.covariance[at, k, rival] if scores.covariance.ndim == 3 else 0
         variance = variance + scores.variance[at, rival] - 2 * shared
     z = _ahead(scores.mean, k) / np.sqrt(variance.clip(1e-300))
     return Lead(_ahead(model._decisions(rows), k), z, drawn)

@@ -11,7 +11,7 @@ from medppl.ep.fit import Start
 from medppl.features.basis import Basis
 from medppl.features.kernels import RBF, Kernel, Rows, Sum, stack
 from medppl.features.map import FeatureMap, affordable_rank
-from medppl.likelihoods.binary import ScoreMoments
+from medppl.likelihoods.base import ScoreMoments
 from medppl.settings.evidence import Evidence
 from medppl.settings.kernel import choose_kernel
 from medppl.settings.options import Options
@@ -138,7 +138,8 @@ def _extrapolated(
     """A start for the whole sample, from the fit to the judged rows."""
     if not evidence.last:
         return None
-    cavity, alpha = evidence.last.cavity, evidence.last.mean.coefficients
+    cavity = evidence.last.cavity
+    alpha = evidence.sample.weights[:, None] * evidence.last.gradient
     mean = np.zeros((len(sample), sample.n_scores))
     if cavity.mean.shape == mean.shape:
         return evidence.last.resumed

@@ -64,10 +64,10 @@ class Prior:
     def gaussian(self, features: FeatureMap, labels: Labels, form: type | None = None) -> Posterior:
         if self.joint:
             return independent_prior(
-                np.outer(self.contrast, self.joint.mean), self.joint.root, labels, form
+                np.outer(self.contrast, self.joint.mean), self.joint.root, labels, form=form
             )
-        root = self.sd if features.is_sparse else np.diag(self.sd)
-        return independent_prior(np.outer(self.contrast, self.mean), root, labels, form)
+        mean = np.outer(self.contrast, self.mean)
+        return independent_prior(mean, self.sd, labels, is_wide=features.is_sparse, form=form)
 
     def scaled(self, factor: float, intercept_sd: float) -> Prior:
         """The prior of `factor` times the score, before smoothing."""

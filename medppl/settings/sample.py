@@ -6,8 +6,7 @@ import numpy as np
 
 from medppl.ep.fit import Labels
 from medppl.features.kernels import Rows
-from medppl.likelihoods.binary import Logistic
-from medppl.likelihoods.softmax import Softmax
+from medppl.likelihoods.choice import likelihood_for
 
 JUDGED_CLASSES = 12
 
@@ -45,13 +44,12 @@ class Sample:
 
     @property
     def n_scores(self) -> int:
-        return 1 if self.n_classes == 2 else self.n_classes
+        return self.labels.n_scores
 
     @property
     def labels(self) -> Labels:
         """The labels under the standard logistic likelihood."""
-        margin = Logistic() if self.n_classes == 2 else Softmax()
-        return Labels(margin, self.codes, self.weights, self.n_scores)
+        return Labels(likelihood_for("logistic", 1.0, self.n_classes), self.codes, self.weights)
 
     def judged(self, most: int) -> Sample:
         """At most about `most` rows, of which a rare class keeps all of its own.

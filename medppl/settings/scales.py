@@ -1,20 +1,97 @@
-"""The prior scales of a linear model: one for the standardised columns, one for each pooled one."""
+"""The marginal likelihood of a linear model, as a function of its prior's scales."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
 
-from medppl.ep.fit import Start
-from medppl.ep.posteriors import independent_prior
+from medppl.ep.fit import EPFit, Labels, Start
+from medppl.ep.posteriors import Posterior, fit_ep, independent_prior
 from medppl.ep.sweeps import TOLERANCE
 from medppl.features.kernels import Rows
-from medppl.settings.ascent import ROUGH, Slope, ascend
+from medppl.hyperparameters import LEAST_GAIN, Hyperprior, maximise
 from medppl.settings.sample import Sample
 from medppl.terms.model import FIXED
 from medppl.terms.priors import WeightPrior
 
-PRECISION = 6  # how far the scale's last step may still move the scores, in EP's tolerances
+
+class ScaledFit(NamedTuple):
+    """EP at some log scales, with the gradient of its log evidence in them.
+
+    `information` is the diagonal of their Fisher information, were the weights uncorrelated.
+    """
+
+    log_scales: np.ndarray
+    posterior: Posterior
+    fit: EPFit
+    log_evidence: float
+    gradient: np.ndarray
+    information: np.ndarray
+
+
+@dataclass(eq=False)
+class LinearEvidence:
+    """The labels of rows X, under independent weights W_kj ~ N(`mean`_kj, (`sd`_j s)²).
+
+    s is the scale numbered `scale`_j, or 1 where that is −1. `groups` holds the coordinates of a
+    pooled block, a level to a row. Each run of EP leaves the `start` for the next.
+    """
+
+    X: Rows
+    labels: Labels
+    mean: np.ndarray
+    sd: np.ndarray
+    scale: np.ndarray
+    groups: np.ndarray | None = None
+    start: Start | None = None
+    tolerance: float = TOLERANCE
+
+    @property
+    def is_wide(self) -> bool:
+        return self.groups is None and sparse.issparse(self.X)
+
+    def prior(self, log_scales: np.ndarray) -> Posterior:
+        sd = self.sd * np.exp(np.append(log_scales, 0))[self.scale]
+        return independent_prior(self.mean, sd, self.labels, self.groups, is_wide=self.is_wide)
+
+    def __call__(self, log_scales: np.ndarray) -> ScaledFit:
+        """The gradient in log s is Σ (E[(W − mean)²] / prior variance − 1), over its weights.
+
+        That is MacKay's (1992) |W − mean|² / prior variance − γ, where γ counts the weights that
+        the labels determine. It is exact at a fixed point of EP (Seeger, 2005).
+        """
+        prior = self.prior(log_scales)
+        posterior, fit = fit_ep(prior, self.X, self.labels, self.start, self.tolerance)
+        self.start = fit.resumed
+
+        squares = (posterior.mean - prior.mean) ** 2 / prior.variance
+        determined = 1 - posterior.variance / prior.variance
+        if self.labels.likelihood.ties_scores:  # the sites' restricted shape miscounts them
+            determined *= fit.effective_parameters / (determined.sum() + 1e-100)
+
+        def by_scale(values: np.ndarray) -> np.ndarray:
+            return np.bincount(self.scale + 1, values.sum(axis=0), len(log_scales) + 1)[1:]
+
+        gradient = by_scale(squares - determined)
+        information = by_scale(2 * determined**2)
+        return ScaledFit(log_scales, posterior, fit, fit.log_evidence, gradient, information)
+
+    def maximised(
+        self, hyperpriors: Sequence[Hyperprior], start: np.ndarray | None = None
+    ) -> ScaledFit:
+        """At the most probable log scales, sought from `start` or else from the medians."""
+        mode = maximise(
+            self,
+            hyperpriors,
+            [] if start is None else [start],
+            # Wide rows report no scale, and this much changes no prediction.
+            least_gain=max(self.X.shape[0] / 2000, 0.1) if self.is_wide else LEAST_GAIN,
+            trusts_values=not self.labels.likelihood.ties_scores,
+        )
+        self.start = mode.evaluation.fit.resumed
+        return mode.evaluation
 
 
 class Guess(NamedTuple):
@@ -49,44 +126,17 @@ def choose_scales(
     shared: float | None,
     guess: Guess | None,
 ) -> tuple[np.ndarray, Start | None]:
-    """Each block's scale s, and where EP can resume. `shared`, if given, is block 0's.
-
-    The evidence's slope in log s is Σ (E[θ_j²] / s² − 1) over the block's weights.
-    """
-    block = given.scale[:-1]
-    centre, sd, lowest = hyperprior(features, block, sample.weights.sum())
+    """Each block's scale s, and where EP can resume. `shared`, if given, is block 0's."""
+    centre, sd, lowest = hyperprior(features, given.scale[:-1], sample.weights.sum())
     if shared:
         centre[0], sd[0] = np.log(shared), 0
-    free = np.flatnonzero(given.scale != FIXED)
-    sd[np.bincount(block[free], minlength=len(sd)) == 0] = 0
+    sd[np.bincount(given.scale[given.scale != FIXED], minlength=len(sd)) == 0] = 0
     resumed = guess.start if guess else None
     start = np.log(guess.scales) if guess and len(guess.scales) == len(sd) else None
     if not (sd.any() and len(sample)):
         return np.exp(centre), resumed
-
-    is_sparse, labels = sparse.issparse(features), sample.labels
-    tolerance = ROUGH if is_sparse else TOLERANCE / (4 if sample.n_scores == 1 else 1)
-
-    def by_block(values: np.ndarray) -> np.ndarray:
-        return np.bincount(block[free], values.sum(axis=0)[free], len(sd))
-
-    def evidence(h: np.ndarray) -> Slope:
-        nonlocal resumed
-        sds = given.sds(np.exp(h))
-        prior = independent_prior(
-            np.outer(given.contrast, given.mean), sds if is_sparse else np.diag(sds), labels
-        )
-        posterior, info = prior.condition(
-            features, labels, resumed, tolerance if resumed else ROUGH
-        )
-        resumed, left, size = info.resumed, posterior.variance / sds**2, (posterior.mean / sds) ** 2
-        learned = (1 - left) * info.freedom / (np.sum(1 - left) + 1e-100)
-        length, count = by_block(size), by_block(learned)
-        # Far from the top the slope is more nearly linear in log(length / count) than in itself.
-        curvature = 2 * by_block(learned**2) * np.sqrt((length + 1) / (count + 1))
-        # A step δ pulls on the weights by 2δμ/s², and promises δ²/2 times the curvature.
-        moved = by_block(size * left).sum() + 1e-9
-        least_gain = min((PRECISION * tolerance) ** 2 * (1 + curvature.sum()) / (8 * moved), 0.1)
-        return Slope(length - count, curvature, len(sample) / 2000 if is_sparse else least_gain)
-
-    return np.exp(ascend(evidence, centre, sd, lowest, start)), resumed
+    mean = np.outer(given.contrast, given.mean)
+    evidence = LinearEvidence(features, sample.labels, mean, given.sd, given.scale, start=resumed)
+    hyperpriors = list(map(Hyperprior, np.exp(centre), sd, np.exp(lowest), strict=True))
+    found = evidence.maximised(hyperpriors, start)
+    return np.exp(found.log_scales), evidence.start

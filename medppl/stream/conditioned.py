@@ -176,7 +176,7 @@ class Conditioned(State):
         if inputs.options.class_weight:
             weights = weights * inputs.class_weights()[codes]
             used = np.flatnonzero(weights)
-        labels = Labels(likelihood_of(inputs), codes[used], weights[used], inputs.n_scores)
+        labels = Labels(likelihood_of(inputs), codes[used], weights[used])
         prior = None if inputs.options.forgetting == 0 else state._prior_gaussian(labels)
         learners = learned(state.learners, prior, X[used], labels, self.inputs.memory.n_labels)
         if self.features.basis or self.calibration:

@@ -8,7 +8,7 @@ import numpy as np
 from scipy.special import logsumexp
 
 from medppl.ep.fit import Labels
-from medppl.ep.posteriors import FullCovariance, Posterior, fit_ep
+from medppl.ep.posteriors import Posterior, fit_ep
 from medppl.features.kernels import Rows
 from medppl.stream.memory import LabelledRows, Memory
 
@@ -104,10 +104,5 @@ def _conditioned(
     """The belief given a batch, and if that `is_scored`, the log evidence of its labels."""
     if len(labels.codes) == 0:
         return posterior, 0.0
-    if (
-        isinstance(posterior, FullCovariance)
-        and len(X) == labels.n_scores == labels.weights[0] == 1
-    ):
-        return posterior.with_row(X[0], labels)
     posterior, info = fit_ep(posterior, X, labels)
     return posterior, info.log_evidence if is_scored else np.nan

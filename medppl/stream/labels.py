@@ -8,8 +8,8 @@ from medppl import checks
 from medppl.ep.fit import EPFit, Labels, Start
 from medppl.ep.posteriors import Posterior, fit_ep
 from medppl.features.map import FeatureMap
-from medppl.likelihoods.binary import Hinge, Likelihood, Logistic
-from medppl.likelihoods.softmax import Softmax
+from medppl.likelihoods.base import Likelihood
+from medppl.likelihoods.choice import likelihood_for
 from medppl.settings.sample import Sample
 from medppl.stream.forgetting import Learner
 from medppl.stream.inputs import Inputs
@@ -36,9 +36,7 @@ class KeptLabels(NamedTuple):
         totals = np.zeros((len(sample), inputs.n_scores))
         if tilt.any():
             np.add.at(totals, place, tilt[rows])
-        labels = Labels(
-            likelihood_of(inputs), sample.codes, sample.weights, inputs.n_scores, totals
-        )
+        labels = Labels(likelihood_of(inputs), sample.codes, sample.weights, totals)
         return cls(sample, place, rows, labels)
 
     def applied(
@@ -60,9 +58,7 @@ class KeptLabels(NamedTuple):
 
 
 def likelihood_of(inputs: Inputs) -> Likelihood:
-    if inputs.options.margin == "exponential":
-        return Hinge(inputs.options.C)
-    return (Logistic if inputs.n_scores == 1 else Softmax)(inputs.options.C)
+    return likelihood_for(inputs.options.margin, inputs.options.C, len(inputs.classes))
 
 
 def weights_and_tilt(inputs: Inputs, learner: Learner | None) -> tuple[np.ndarray, np.ndarray]:

@@ -9,8 +9,9 @@ import numpy as np
 from medppl.ep.posteriors import Posterior
 from medppl.features.kernels import Rows
 from medppl.features.map import FeatureMap
-from medppl.likelihoods.binary import Logistic, ScoreMoments
+from medppl.likelihoods.base import ScoreMoments
 from medppl.likelihoods.calibration import Calibration, probabilities_of
+from medppl.likelihoods.logistic import Logistic
 from medppl.likelihoods.softmax import Softmax
 from medppl.stream import history
 from medppl.stream.history import Record
@@ -147,7 +148,7 @@ class State(ABC):
         if self.calibration:
             return self.calibration.log_odds(scores)
         C = self.inputs.options.C
-        return scores if C == 1 else ScoreMoments(C * scores.mean, C**2 * scores.spread)
+        return scores if C == 1 else ScoreMoments(C * scores.mean, C**2 * scores.covariance)
 
     def chances(self, scores: np.ndarray) -> np.ndarray:
         """The class probabilities of given scores, along the last axis."""

@@ -31,7 +31,7 @@ def still_kept(
     kept, options = inputs.memory.kept, inputs.options
     retained = np.max([each.retention(kept, inputs.memory) for each in learners], axis=0)
     if info:
-        optimism = kept_labels.by_kept_row(info.sites.anchor - info.cavity.mean, kept.optimism)
+        optimism = kept_labels.by_kept_row(info.scores.mean - info.cavity.mean, kept.optimism)
         kept = kept._replace(optimism=optimism)
     if kept.n_bytes <= options.budget:
         alive = (retained > 0) | (kept.weights == 0)
@@ -48,9 +48,9 @@ def still_kept(
 
     sites, zeros = info.sites, 0 * kept.tilt
     weights = (inputs.class_weights()[kept.codes] * kept.weights)[:, None]
-    slope = weights * kept_labels.by_kept_row(sites.slope, zeros)
+    slope = weights * kept_labels.by_kept_row(info.gradient, zeros)
     bend = weights * kept_labels.by_kept_row(
-        kept_labels.labels.likelihood.diagonal(sites.curvature), zeros
+        kept_labels.labels.likelihood.diagonal(sites.precision), zeros
     )
     lacking = slope + kept.tilt
     lacking[places] -= factors[:, None] * slope[places]
