@@ -1,9 +1,11 @@
 """The real data sets and how they are split. docs/benchmarks.md describes the files."""
 
 import os
+from itertools import combinations
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 
 DATA = Path(os.environ.get("MEDPPL_DATA", "data"))
 
@@ -79,6 +81,45 @@ def undrifted(y, sizes=(1, 10, 100, 2000), seed=0):
             wanted = rng.multinomial(int(np.clip(min(counts / (shares + 1e-9)), 1, size)), shares)
             taken = [rng.permutation(rows)[:n] for rows, n in zip(members, wanted, strict=True)]
             yield kind, size, np.concatenate(taken)
+
+
+def raw_frames():
+    """The five raw frames: each one's name, columns and outcome."""
+    for name in ("flchain", "nwtco", "indo_rct", "contraception", "credit"):
+        frame = pd.read_csv(DATA / f"{name}.csv")
+        yield name, frame.iloc[:, :-1], frame.iloc[:, -1]
+
+
+def subgroups(X, pairs=6, least=40, seed=0):
+    """(number of columns, description, mask): two subgroups by each column, and some by two.
+
+    Those are its two commonest levels, or the rows above its median and in its lowest quarter.
+    """
+    groups = []
+    for name, cells in X.items():
+        if pd.api.types.is_numeric_dtype(cells) and cells.nunique() > 2:
+            groups.append((name, f"{name} high", cells > cells.median()))
+            groups.append((name, f"{name} low", cells <= cells.quantile(0.25)))
+        else:
+            groups += [(name, f"{name} = {v}", cells == v) for v in cells.value_counts().index[:2]]
+    yield from ((1, text, mask) for _, text, mask in groups if mask.sum() >= least)
+    both = [(a, b) for a, b in combinations(groups, 2) if a[0] != b[0]]
+    both = [(2, f"{a[1]}, {b[1]}", a[2] & b[2]) for a, b in both if sum(a[2] & b[2]) >= least]
+    yield from (both[i] for i in np.random.default_rng(seed).permutation(len(both))[:pairs])
+
+
+def unequal_spreads(n_classes, seed):
+    """Training rows and labels of Gaussian classes, and targets of one class or a new mix."""
+    rng = np.random.default_rng([n_classes, seed])
+    means = rng.choice([1, 2]) * rng.normal(size=(n_classes, rng.choice([3, 8, 20])))
+    sds = np.exp(rng.choice([0.5, 1.2]) * rng.normal(size=means.shape))
+
+    def drawn(y):
+        return means[y] + sds[y] * rng.normal(size=(len(y), means.shape[1])), y
+
+    mixes = [*np.eye(n_classes)[:3], rng.dirichlet(np.full(n_classes, 0.5))]
+    targets = [drawn(rng.choice(n_classes, 200, p=mix)) for mix in mixes]
+    return *drawn(np.arange(500) % n_classes), targets
 
 
 def _each_group(X, y, group):

@@ -16,8 +16,9 @@ from sklearn.preprocessing import StandardScaler
 import medppl
 from medppl.adaptation import adapted as adapted_module
 from medppl.adaptation.adapted import AdaptedClassifier
-from medppl.adaptation.modes import Mode
-from medppl.adaptation.reference import Reference
+from medppl.adaptation.laplace import Mode
+from medppl.adaptation.reference import ReferenceSample
+from medppl.adaptation.source import Source
 from medppl.datasets import two_gaussians
 from medppl.models.drift import drift_model
 
@@ -64,20 +65,23 @@ def test_it_nears_a_model_trained_on_the_targets_labels(change):
     assert result.modes["r_hat"][0] < 1.01
 
 
-def test_the_chains_agree_with_nuts_on_the_numpyro_model(monkeypatch):
-    problems, chains = [], Mode.chains
-    monkeypatch.setattr(
-        Mode, "chains", lambda m, *a: problems.append((m, chains(m, *a))) or problems[-1][1]
-    )
+def test_the_draws_agree_with_nuts_on_the_numpyro_model(monkeypatch):
+    sampled, proposals = [], Mode.proposals
+
+    def recorded(mode, count, *others):
+        if count > 4000:
+            sampled.append(mode)
+        return proposals(mode, count, *others)
+
+    monkeypatch.setattr(Mode, "proposals", recorded)
     shift = two_gaussians(offset=(2, 0), balance=0.25, n_new=400)
-    adapted(shift, y=first(shift.y_new, 5), draws=4000)
-    mode, points = problems[0]
-    arguments = mode.arguments._asdict()
+    ours = adapted(shift, y=first(shift.y_new, 5))[1].idata["posterior"]
+    arguments = sampled[0].arguments._asdict()
     exact = medppl.sample_model(drift_model, arguments, draws=2000, warmup=200, chains=2)
-    for name, ours in mode.sites(points).items():
-        theirs = exact["posterior"][name].to_numpy().reshape(ours[:, :1000].shape)
-        assert_mean(ours[:, :1000] - theirs, 0)
-        assert_allclose(ours.std(axis=(0, 1)), theirs.std(axis=(0, 1)), rtol=0.12)
+    for name in ("gain", "balance"):
+        theirs = exact["posterior"][name].to_numpy().reshape(ours[name].shape)
+        assert_mean(ours[name].to_numpy() - theirs, 0)
+        assert_allclose(ours[name].std(("chain", "draw")), theirs.std(axis=(0, 1)), rtol=0.12)
 
 
 def test_without_drift_the_probabilities_stay(Classifier):
@@ -306,9 +310,9 @@ def test_wide_sparse_rows(rng, method):
 def test_the_reference_looks_like_fresh_rows(rng, Classifier, kernel):
     (X, y), (X_test, y_test) = blobs(rng, 400, 30), blobs(rng, 4000, 30)
     clf = stream(Classifier(kernel).fit(X[:200], y[:200]), X[200:], y[200:], 50)
-    reference = Reference.of(clf.state_)
-    held_out = reference.scores[:, 0] * (2 * reference.codes - 1)
-    fresh = reference.log_odds(clf.state_.features.terms(X_test))[:, 0] * y_test
+    reference = ReferenceSample.of(Source(clf.state_))
+    held_out = reference.log_odds[:, 0] * (2 * reference.codes - 1)
+    fresh = reference.source.mean_log_odds(X_test)[:, 0] * y_test
     assert abs(held_out.mean() - fresh.mean()) < 4 * held_out.std() / np.sqrt(len(held_out))
 
 

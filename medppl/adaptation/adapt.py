@@ -3,6 +3,7 @@
 import copy
 from typing import Any
 
+from sklearn.frozen import FrozenEstimator
 from sklearn.pipeline import Pipeline
 
 from medppl.adaptation.adapted import AdaptedClassifier
@@ -32,9 +33,12 @@ def adapt(
         them. "descent" is gradient descent on J, which assumes an unchanged balance, and "boost"
         the paper's resampling loop around it.
     y : labels for a few of the rows, with the rest missing as in `fit`.
-    draws, warmup, chains : the sampler's size. Modes under a tenth get a quarter of the draws.
+    draws, chains : the size of each mode's sample. Modes under a tenth get a quarter of the draws.
+    warmup : the draws for each chain that weigh a mode against the others.
     """
     run: dict[str, Any] = {"draws": draws, "warmup": warmup, "chains": chains, "seed": seed}
+    if isinstance(clf, FrozenEstimator):
+        return adapt(clf.estimator, X_new, method, y=y, progress=progress, **run)
     if isinstance(clf, Pipeline):
         *front, (name, last) = clf.steps
         rows = clf[:-1].transform(X_new) if front else X_new

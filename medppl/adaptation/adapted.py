@@ -2,23 +2,28 @@
 
 import copy
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from os import PathLike
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 from numpyro.diagnostics import split_gelman_rubin
+from scipy import sparse
 from sklearn.base import BaseEstimator, ClassifierMixin
 
 from medppl import checks, progress
-from medppl.adaptation.correction import Adaptation, apportioned, blocks, flattened, restored
+from medppl.adaptation import stored
+from medppl.adaptation.correction import Adaptation, Correction
 from medppl.adaptation.descent import match_weights
 from medppl.adaptation.posterior import infer_drift
-from medppl.adaptation.reference import Reference
+from medppl.adaptation.readings import Labelled
+from medppl.adaptation.reference import ReferenceSample
+from medppl.adaptation.source import Source
+from medppl.algebra.linalg import row_blocks
 from medppl.estimators.base import StreamingClassifier
 from medppl.estimators.predictor import Predictor
-from medppl.features.kernels import Rows
+from medppl.features.kernels import Rows, dense
 from medppl.inference.containers import InferenceData, to_arviz
 from medppl.inference.nuts import Run
 from medppl.likelihoods.base import ScoreMoments
@@ -27,7 +32,8 @@ from medppl.storage import files
 from medppl.tables import labels
 
 MATCHED_ROWS = 2048  # a random sample stands for a larger target
-MEAN_DRAWS, INTERVAL_DRAWS = 200, 1000
+MEAN_DRAWS = 200
+INTERVAL_DRAWS = 1000
 DISAGREEMENT = 1.05  # in R-hat
 SITES = ("offset", "gain", "balance")
 
@@ -61,31 +67,35 @@ class AdaptedClassifier(Predictor, ClassifierMixin, BaseEstimator):
         """Adapt `source` to these rows. y may give the labels of a few."""
         checks.choice("method", self.method, ("posterior", "descent", "boost"))
         run = Run(checks.count("draws", self.draws, least=4), self.warmup, self.chains)
-        state, rows = self.source.state_, self.source._read(X)
-        shape = run.chains, run.warmup + run.draws, 8 * len(state.classes)
+        state = self.source.state_
+        rows = self.source._read(X)
+        shape = (run.chains, run.warmup + run.draws, 8 * len(state.classes))
         checks.fits("The draws", shape, "Lower draws or chains.")
         if rows.shape[0] == 0:
             raise ValueError("X_new has no rows to adapt to.")
-        if not abs(state.features.terms(rows)).max() < 1e50:
+        if np.any(np.abs(rows.data if sparse.issparse(rows) else rows) > 1e50):
             raise ValueError("X_new has values so large that their moments overflow.")
         codes = np.full(rows.shape[0], -1)
         if y is not None:
-            codes = labels.encode(
-                *labels.labels_of(X, len(codes), y, self.unlabeled), state.classes
-            )
-        reference, rng = Reference.of(state), np.random.default_rng(self.seed)
+            given = labels.labels_of(X, len(codes), y, self.unlabeled)
+            codes = labels.encode(*given, state.classes)
+        rng = np.random.default_rng(self.seed)
         order = rng.permutation(len(codes))
-        known, sample = order[codes[order] >= 0], rows[order[:MATCHED_ROWS]]
+        known = order[codes[order] >= 0]
+        if len(known) and self.method != "posterior":
+            raise ValueError(f'method="{self.method}" cannot use labels; "posterior" can.')
+        reference = ReferenceSample.of(Source(state))
+        like_reference = sparse.csr_array if sparse.issparse(reference.rows) else dense
+        sample = like_reference(rows[order[:MATCHED_ROWS]])
         with progress.watched(self.progress):
             if self.method == "posterior":
-                results = [infer_drift(reference, sample, rows[known], codes[known], run, rng)]
-            elif len(known):
-                raise ValueError(f'method="{self.method}" cannot use labels; "posterior" can.')
+                labelled = Labelled(like_reference(rows[known]), codes[known])
+                self._results = [infer_drift(reference, sample, labelled, run, rng)]
             else:
-                results = match_weights(reference, sample, self.method, rng)
-        self._state, self._results = state, results
-        modes = self.modes
-        if modes is not None and (unsure := modes.weight[modes.r_hat > DISAGREEMENT].sum()) > 0.1:
+                self._results = match_weights(reference, sample, self.method, rng)
+        self._state = state
+        unsure = sum(each.weight for each in self._sampled if _r_hat(each) > DISAGREEMENT)
+        if unsure > 0.1:
             warnings.warn(
                 f"Chains disagree (R-hat above {DISAGREEMENT}) in modes that hold {unsure:.0%} of "
                 "the posterior. See .modes, or raise draws.",
@@ -100,21 +110,14 @@ class AdaptedClassifier(Predictor, ClassifierMixin, BaseEstimator):
     @property
     def balance(self) -> pd.DataFrame:
         """The target's class shares; for "posterior", with a 95% interval."""
-        shares, index = self._result.shares, pd.Index(self.classes_, name="class")
+        shares = self._result.shares
+        index = pd.Index(self.classes_, name="class")
         return pd.DataFrame(shares, index, ["mean", "2.5%", "97.5%"][: shares.shape[1]])
 
     @property
     def modes(self) -> pd.DataFrame | None:
         """For "posterior", the readings of the target that matter, with weights and R-hats."""
-        with np.errstate(all="ignore"):
-            rows = [
-                (
-                    *c.names.tolist(),
-                    float(c.weight),
-                    max(split_gelman_rubin(x).max() for x in c.draws),
-                )
-                for c in self._sampled
-            ]
+        rows = [(each.drift, each.balance, each.weight, _r_hat(each)) for each in self._sampled]
         table = pd.DataFrame(rows, columns=["drift", "balance", "weight", "r_hat"])
         return table.rename_axis("mode") if rows else None
 
@@ -132,13 +135,14 @@ class AdaptedClassifier(Predictor, ClassifierMixin, BaseEstimator):
     @property
     def distance_before(self) -> float:
         """J between the reference's scores and the target's, summed over the scores."""
-        reference = Reference.of(self.state_)
-        return reference.distance(self._result.before, reference.balance)[0]
+        reference = ReferenceSample.of(self._source)
+        return reference.distance(self._result.before, reference.balance @ reference.members)[0]
 
     @property
     def distance_after(self) -> float:
-        """J for the corrected scores, with the reference at the balance that was matched."""
-        return Reference.of(self.state_).distance(self._result.after, self._result.mix)[0]
+        """J for the corrected scores, with the reference at the balance and selection matched."""
+        reference, weights = self._matched_reference()
+        return reference.distance(self._result.after, weights)[0]
 
     @property
     def last(self) -> Self | None:
@@ -151,7 +155,9 @@ class AdaptedClassifier(Predictor, ClassifierMixin, BaseEstimator):
         """Write the source and its corrections to one file, which `medppl.load` opens."""
         sizes = np.array([self.draws, self.warmup, self.chains])
         arrays = {"method": np.array(self.method), "sizes": sizes}
-        files.save(path, self.source, arrays | flattened(tuple(self._results), "results"))
+        for i, result in enumerate(self._results):
+            arrays |= stored.to_arrays(result, f"results.{i}")
+        files.save(path, self.source, arrays)
 
     @classmethod
     def from_arrays(cls, source: StreamingClassifier, arrays: dict[str, np.ndarray]) -> Self:
@@ -159,9 +165,12 @@ class AdaptedClassifier(Predictor, ClassifierMixin, BaseEstimator):
         try:
             draws, warmup, chains = arrays["sizes"].tolist()
             self = cls(source, str(arrays["method"]), draws=draws, warmup=warmup, chains=chains)
+            if "results.0.selection" not in arrays:
+                arrays = stored.upgraded(arrays)
             names = ["results.0", "results.1"][: 1 + ("results.1.mix" in arrays)]
-            self._state, self._results = source.state_, [restored(arrays, n) for n in names]
-            self._probabilities(source.state_.reference().rows[:1])
+            self._results = [stored.from_arrays(arrays, name) for name in names]
+            self._state = source.state_
+            self._probabilities(self._source.held_out_rows().rows[:1])
         except (KeyError, IndexError, TypeError, ValueError) as error:
             raise ValueError(f"The file's adaptation does not suit its model: {error}") from error
         return self
@@ -185,14 +194,27 @@ class AdaptedClassifier(Predictor, ClassifierMixin, BaseEstimator):
         return self.state_ and self._results[0]  # type: ignore[return-value]
 
     @property
-    def _sampled(self) -> list[Any]:
-        return [each for each in self._result.corrections if each.names.size]
+    def _source(self) -> Source:
+        return Source(self.state_)
+
+    @property
+    def _sampled(self) -> list[Correction]:
+        return [each for each in self._result.corrections if each.drift]
+
+    def _matched_reference(self) -> tuple[ReferenceSample, np.ndarray]:
+        """The reference, and the weights on its rows under the heaviest mode."""
+        reference = ReferenceSample.of(self._source)
+        return reference, self._result.mix @ reference.reweighted(self._result.selection).members
+
+    def _blocks(self, rows: Rows, n_draws: int) -> list[Rows]:
+        width = n_draws * len(self.classes_) + self._source.dense_width
+        return [rows[block] for block in row_blocks(rows.shape[0], width)]
 
     def _probabilities(self, rows: Rows) -> np.ndarray:
-        state, modes = self.state_, apportioned(self._result.corrections, MEAN_DRAWS)
+        modes = self._result.apportioned(MEAN_DRAWS)
         parts = [
-            sum(n * c.probabilities(state, x, min(n, c.draws.gain.size)).mean(0) for c, n in modes)
-            for x in blocks(state, rows, MEAN_DRAWS)
+            sum(n * each.probabilities(self._source, block, n) for each, n in modes)
+            for block in self._blocks(rows, MEAN_DRAWS)
         ]
         return np.concatenate(parts) / MEAN_DRAWS
 
@@ -201,22 +223,41 @@ class AdaptedClassifier(Predictor, ClassifierMixin, BaseEstimator):
         return np.diff(scores) if scores.shape[1] == 2 else scores
 
     def _latent(self, rows: Rows) -> ScoreMoments:
-        state, corrections = self.state_, self._result.corrections
-        weights = [each.weight for each in corrections]
-        parts = [[each.moments(state, x) for each in corrections] for x in blocks(state, rows, 1)]
+        modes = self._result.corrections
+        weights = [each.weight for each in modes]
+        parts = [[each.moments(self._source, x) for each in modes] for x in self._blocks(rows, 1)]
         means, variances = np.concatenate(parts, axis=2).swapaxes(0, 1)
         mean = np.average(means, 0, weights)
         return ScoreMoments(mean, np.average(variances + (means - mean) ** 2, 0, weights))
 
     def _quantiles(self, rows: Rows, levels: list[float]) -> np.ndarray:
-        state, modes = self.state_, apportioned(self._result.corrections, INTERVAL_DRAWS)
+        modes = self._result.apportioned(INTERVAL_DRAWS)
 
-        def ends(x: Rows) -> np.ndarray:
+        def ends(block: Rows) -> np.ndarray:
             rng = np.random.default_rng(0)  # the same draws for every block of rows
-            drawn = [each.log_odds(state, x, each.draws.thinned(n), rng) for each, n in modes]
+            drawn = [
+                c.marginal_draws(self._source, block, c.draws.thinned(n), rng) for c, n in modes
+            ]
             return np.quantile(probabilities_of(np.concatenate(drawn)), levels, axis=0)
 
-        return np.concatenate([ends(x) for x in blocks(state, rows, INTERVAL_DRAWS)], axis=1)
+        return np.concatenate([ends(x) for x in self._blocks(rows, INTERVAL_DRAWS)], axis=1)
+
+    def _probability_draws(
+        self, rows: Rows, draw_log_odds: Callable[[Rows, slice], np.ndarray], count: int
+    ) -> np.ndarray:
+        """Draws of the probabilities that are joint over the rows, with axes (draw, row, class).
+
+        `draw_log_odds(rows, which)` gives those of the source's `count` draws of the log odds, with
+        axes (draw, row, score). A draw has the same correction in every call.
+        """
+        rng = np.random.default_rng(0)
+        parts = []
+        start = 0
+        for each, n in self._result.apportioned(count):
+            drawn = draw_log_odds(each.columns(rows), slice(start, start + n))
+            parts.append(each.joint_draws(self._source, rows, drawn, rng))
+            start += n
+        return np.concatenate(parts)
 
     def _draws(
         self, run: Run, rng: np.random.Generator, var_names: Sequence[str] | str | None, X: Any
@@ -227,16 +268,17 @@ class AdaptedClassifier(Predictor, ClassifierMixin, BaseEstimator):
         names = [var_names] if isinstance(var_names, str) else var_names or (*SITES, "mode")
         known = (*SITES, "mode", *(() if X is None else ("score", "probability")))
         kept = {checks.choice("Each of var_names", name, known) for name in names}
-        rows, total = None if X is None else self._read(X), run.chains * run.draws
+        rows = None if X is None else self._read(X)
+        total = run.chains * run.draws
         size = total, len(self.classes_), 4 + (0 if rows is None else 3 * rows.shape[0])
         checks.fits("The draws", size, "Lower draws, or pass fewer rows as X.")
         parts = []
-        for mode, (each, n) in enumerate(apportioned(self._result.corrections, total)):
-            draws = each.draws.at(np.resize(rng.permutation(each.draws.gain.size), n))
+        for mode, (each, n) in enumerate(self._result.apportioned(total)):
+            draws = each.draws.shuffled(n, rng)
             sites = draws._asdict() | {"mode": np.full(n, mode)}
             parts.append({name: sites[name] for name in sites if name in kept})
             if rows is not None:
-                scores = each.log_odds(self.state_, rows, draws, rng)
+                scores = each.marginal_draws(self._source, rows, draws, rng)
                 parts[-1]["score"] = scores if scores.shape[2] > 1 else scores[..., 0]
                 parts[-1]["probability"] = probabilities_of(scores)
         order = rng.permutation(total).reshape(run.chains, run.draws)
@@ -248,3 +290,8 @@ class AdaptedClassifier(Predictor, ClassifierMixin, BaseEstimator):
         dims["score"] = ("row",) if is_binary else ("row", "class")
         coords = {"class": self.classes_, "scored": self.classes_[is_binary:]}
         return to_arviz({"posterior": sites}, dims, coords)
+
+
+def _r_hat(correction: Correction) -> float:
+    sites = (getattr(correction.draws, name) for name in SITES)
+    return max(split_gelman_rubin(draws).max() for draws in sites)

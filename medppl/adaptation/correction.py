@@ -1,114 +1,154 @@
-"""What adaptation learns, as plain arrays, and the predictions that follow from it."""
+"""What adaptation learns, as plain arrays, and the predictions that follow from it.
 
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+Under one mode, the log odds of a raw row x are gain · f(x′) + offset + tilt + δ·φ(x′). Here x′ is x
+rescaled, f and φ are the source's log odds and features, and the tilt is log(π / π₀).
+"""
+
+from typing import NamedTuple
 
 import numpy as np
+from scipy import sparse
 from scipy.special import ndtri, softmax
 
-from medppl.adaptation.movement import View
-from medppl.adaptation.weights import Move
-from medppl.algebra.linalg import row_blocks
+from medppl.adaptation.source import Source
+from medppl.adaptation.weights import WeightChange
 from medppl.features.kernels import Rows
 from medppl.likelihoods.base import ScoreMoments
-from medppl.likelihoods.calibration import logits
-from medppl.stream.state import State
+from medppl.likelihoods.calibration import logits, probabilities_of
 
 
-class Draws(NamedTuple):
-    """The log odds become gain · f + offset + tilt, where the tilt is log(π / π₀).
+class Rescaling(NamedTuple):
+    """Columns times `scale`, plus `shift`; empty arrays change nothing.
 
-    The leading axes are (chain, draw), or only draws.
+    Each row of `sentinels` is a column and a value that is a code there, and so stays as it is.
     """
+
+    scale: np.ndarray = np.zeros(0)
+    shift: np.ndarray = np.zeros(0)
+    sentinels: np.ndarray = np.zeros((0, 2))
+
+    def __call__(self, rows: Rows) -> Rows:
+        if self.scale.size == 0:
+            return rows
+        if sparse.issparse(rows):
+            ones = sparse.csr_array(np.ones((rows.shape[0], 1)))
+            return rows @ sparse.diags_array(self.scale) + ones @ sparse.csr_array(self.shift[None])
+        rescaled = rows * self.scale + self.shift
+        for column, value in self.sentinels:
+            rescaled[rows[:, int(column)] == value, int(column)] = value
+        return rescaled
+
+
+class DriftDraws(NamedTuple):
+    """Draws of the correction and of π. The leading axes are (chain, draw), or only draws."""
 
     gain: np.ndarray
     offset: np.ndarray
     tilt: np.ndarray
     balance: np.ndarray
 
-    def typical(self) -> tuple[float, np.ndarray]:
-        """The mean gain and the median shift, since the tilt of a share near 0 has a long tail."""
-        return self.gain.mean(), np.median(self.offset + self.tilt, axis=(0, 1))
+    @property
+    def shift(self) -> np.ndarray:
+        return self.offset + self.tilt
 
-    def pooled(self) -> Draws:
-        """With the chains end to end."""
-        return Draws(*(each.reshape(-1, *each.shape[2:]) for each in self))
+    def at(self, index: np.ndarray | slice) -> DriftDraws:
+        """Draws by their position, with the chains end to end."""
+        return DriftDraws(*(each.reshape(-1, *each.shape[2:])[index] for each in self))
 
-    def at(self, index: np.ndarray) -> Draws:
-        return Draws(*(each[index] for each in self.pooled()))
-
-    def thinned(self, count: int) -> Draws:
+    def thinned(self, count: int) -> DriftDraws:
         """Evenly spaced in the order of the last score's shift, so that few draws do."""
-        order = np.argsort((self.offset + self.tilt)[..., -1], axis=None)
+        order = np.argsort(self.shift[..., -1], axis=None)
         return self.at(order[((np.arange(count) + 0.5) * len(order) / count).astype(int)])
+
+    def shuffled(self, count: int, rng: np.random.Generator) -> DriftDraws:
+        return self.at(np.resize(rng.permutation(self.gain.size), count))
+
+    def applied(self, log_odds: np.ndarray) -> np.ndarray:
+        """gain · f + offset + tilt, with axes (draw, row, score)."""
+        return self.gain[:, None, None] * log_odds + self.shift[:, None]
 
 
 class Correction(NamedTuple):
-    """One mode: the names of its reading, its weight, and how it changes the source's log odds."""
+    """One mode: its reading's names, its posterior weight, and what it does to the log odds.
 
-    names: np.ndarray
-    weight: np.ndarray
-    view: View
-    move: Move
-    draws: Draws
+    `columns` acts on raw rows. `coordinates` acts after the terms, and only saved files fill it.
+    """
 
-    def parts(self, state: State, rows: Rows) -> tuple[ScoreMoments, np.ndarray, np.ndarray]:
-        """The source's log odds f in this view, and the mean and variance that δ adds."""
-        features, missed = state.seen(rows, self.view(state.features.terms(rows)))
-        scores = state.posterior.scores(features).widened(missed)
-        return state.log_odds(scores), *self.move.scores(features)
+    drift: str
+    balance: str
+    weight: float
+    draws: DriftDraws
+    change: WeightChange
+    columns: Rescaling = Rescaling()
+    coordinates: Rescaling = Rescaling()
 
-    def typical(self, state: State, rows: Rows) -> tuple[ScoreMoments, np.ndarray]:
-        """The log odds at the mean drift and balance, and the source's mean f."""
-        (f, spread), moved, variance = self.parts(state, rows)
-        gain, shift = self.draws.typical()
-        return ScoreMoments(gain * f + shift + moved, gain**2 * spread).widened(variance), f
+    def typical_log_odds(self, source: Source, rows: Rows) -> tuple[ScoreMoments, np.ndarray]:
+        """The distribution of the log odds at the typical draw, and the source's mean f."""
+        f, features = source.log_odds(self.columns(rows), self.coordinates)
+        gain, shift = self._typical_draw()
+        change, variance = self.change.moments(features)
+        corrected = ScoreMoments(gain * f.mean + shift + change, gain**2 * f.covariance)
+        return corrected.widened(variance), f.mean
 
-    def probabilities(self, state: State, rows: Rows, count: int) -> np.ndarray:
-        """The mean probabilities under each of `count` draws, with axes (draw, row, class)."""
-        (scores, f), draws = self.typical(state, rows), self.draws.thinned(count)
-        if state.calibration:
-            chances, damping = state.calibration.chances(scores.mean), np.ones(1)
-        else:  # The weights' uncertainty damps a change in the log odds, as in a probit.
-            chances = state.link.probabilities(scores)
-            damping = (1 + np.pi / 8 * scores.contrasts()[1].mean(axis=1, keepdims=True)) ** -0.5
-        gain, shift = self.draws.typical()
-        shifts = draws.offset + draws.tilt - shift
-        change = (draws.gain[:, None, None] - gain) * f + shifts[:, None]
-        return softmax(np.log(chances + 1e-300) + logits(damping * change), axis=2)
+    def probabilities(self, source: Source, rows: Rows, count: int) -> np.ndarray:
+        """The mean probabilities, over the weights in closed form and over `count` draws."""
+        typical, f = self.typical_log_odds(source, rows)
+        probabilities, damping = source.probabilities(typical)
+        gain, shift = self._typical_draw()
+        draws = self.draws.thinned(min(count, self.draws.gain.size))
+        departures = damping * (draws.applied(f) - (gain * f + shift))
+        return softmax(np.log(probabilities + 1e-300) + logits(departures), axis=2).mean(axis=0)
 
-    def moments(self, state: State, rows: Rows) -> ScoreMoments:
+    def moments(self, source: Source, rows: Rows) -> ScoreMoments:
         """The mean and variance of the log odds."""
-        (f, spread), moved, variance = self.parts(state, rows)
-        draws = self.draws.pooled()
-        gain, offset = draws.gain[:, None], draws.offset + draws.tilt
-        together = np.mean((gain - gain.mean()) * offset, axis=0)
-        drift = gain.var() * f**2 + 2 * together * f + offset.var(axis=0)
-        own = np.mean(gain**2) * ScoreMoments(f, spread).variance + variance[:, None]
-        return ScoreMoments(gain.mean() * f + offset.mean(axis=0) + moved, own + drift)
+        f, features = source.log_odds(self.columns(rows), self.coordinates)
+        change, variance = self.change.moments(features)
+        draws = self.draws.at(slice(None))
+        gain = draws.gain[:, None]
+        covariance = np.mean((gain - gain.mean()) * draws.shift, axis=0)
+        from_drift = gain.var() * f.mean**2 + 2 * covariance * f.mean + draws.shift.var(axis=0)
+        from_weights = np.mean(gain**2) * f.variance + variance[:, None]
+        mean = gain.mean() * f.mean + draws.shift.mean(axis=0) + change
+        return ScoreMoments(mean, from_weights + from_drift)
 
-    def log_odds(
-        self, state: State, rows: Rows, draws: Draws, rng: np.random.Generator
+    def marginal_draws(
+        self, source: Source, rows: Rows, draws: DriftDraws, rng: np.random.Generator
     ) -> np.ndarray:
-        """A draw of each row's log odds for each of `draws`, with axes (draw, row, score)."""
-        (f, spread), moved, variance = self.parts(state, rows)
-        spread = ScoreMoments(f, spread * draws.gain.mean() ** 2).widened(variance).covariance
+        """Log odds with axes (draw, row, score), right for each row on its own."""
+        f, features = source.log_odds(self.columns(rows), self.coordinates)
+        change, variance = self.change.moments(features)
+        covariance = ScoreMoments(f.mean, f.covariance * draws.gain.mean() ** 2).widened(variance)[1]
         # Evenly spaced quantiles in random order steady an interval's ends.
-        count, size = draws.offset.shape
-        z = rng.permuted(np.tile(ndtri((np.arange(count) + 0.5) / count), (size, 1)), axis=1)
-        if spread.ndim == 2:
-            noise = np.sqrt(spread)[:, :, None] * z
+        count, n_scores = draws.offset.shape
+        quantiles = ndtri((np.arange(count) + 0.5) / count)
+        z = rng.permuted(np.tile(quantiles, (n_scores, 1)), axis=1)
+        if covariance.ndim == 2:
+            noise = np.sqrt(covariance)[:, :, None] * z
         else:
-            values, axes = np.linalg.eigh(spread)
+            values, axes = np.linalg.eigh(covariance)
             noise = (axes * np.sqrt(values.clip(0))[:, None]) @ z
-        shifts = (draws.offset + draws.tilt)[:, None]
-        return draws.gain[:, None, None] * f + shifts + moved + noise.transpose(2, 0, 1)
+        return draws.applied(f.mean) + change + noise.transpose(2, 0, 1)
+
+    def joint_draws(
+        self, source: Source, rows: Rows, drawn: np.ndarray, rng: np.random.Generator
+    ) -> np.ndarray:
+        """Probabilities with axes (draw, row, class), from the rescaled rows' `drawn` log odds."""
+        rows = self.columns(rows)
+        f, features = source.log_odds(rows, self.coordinates)
+        from_coordinates = f.mean - source.mean_log_odds(rows)
+        corrected = self.draws.shuffled(len(drawn), rng).applied(drawn + from_coordinates)
+        return probabilities_of(corrected + self.change.draws(features, len(drawn), rng))
+
+    def _typical_draw(self) -> tuple[float, np.ndarray]:
+        """The mean gain and the median shift, since the tilt of a share near 0 has a long tail."""
+        return self.draws.gain.mean(), np.median(self.draws.shift, axis=(0, 1))
 
 
 class Adaptation(NamedTuple):
     """The modes, heaviest first, and the class shares with a column for the mean and any interval.
 
-    For plots and J, some target scores `before` and `after`, and the balance `mix` matched.
+    For plots and J: some target scores `before` and `after` the heaviest mode's correction, and the
+    reference that it matches them to, as a class balance `mix` and any `selection` of the rows.
     """
 
     corrections: tuple[Correction, ...]
@@ -116,37 +156,10 @@ class Adaptation(NamedTuple):
     before: np.ndarray
     after: np.ndarray
     mix: np.ndarray
+    selection: np.ndarray = np.ones(1)
 
-
-def apportioned(corrections: tuple[Correction, ...], total: int) -> list[tuple[Correction, int]]:
-    """Whole numbers of draws in proportion to the weights, without the modes that get none."""
-    counts = np.diff(np.round(total * np.cumsum([0, *(c.weight for c in corrections)])))
-    return [(each, int(n)) for each, n in zip(corrections, counts, strict=True) if n]
-
-
-def blocks(state: State, rows: Rows, n_draws: int) -> Iterator[Rows]:
-    """The rows, a few at a time."""
-    width = n_draws * len(state.classes) + (0 if state.features.is_sparse else state.features.rank)
-    return (rows[block] for block in row_blocks(rows.shape[0], width))
-
-
-def flattened(record: Any, name: str) -> dict[str, np.ndarray]:
-    """Nested tuples of arrays, under names such as "corrections.0.view.scale"."""
-    if not isinstance(record, tuple):
-        return {name: np.asarray(record)}
-    fields = zip(getattr(record, "_fields", range(len(record))), record, strict=True)
-    return {k: v for field, part in fields for k, v in flattened(part, f"{name}.{field}").items()}
-
-
-def restored(arrays: dict[str, np.ndarray], name: str) -> Adaptation:
-    """The inverse of `flattened`."""
-
-    def read(kind: Any, name: str) -> Any:
-        if kind is np.ndarray:
-            return arrays[name]
-        if kind == tuple[Correction, ...]:
-            count = sum(key.startswith(name) and key.endswith(".weight") for key in arrays)
-            return tuple(read(Correction, f"{name}.{i}") for i in range(count))
-        return kind(*(read(t, f"{name}.{field}") for field, t in kind.__annotations__.items()))
-
-    return read(Adaptation, name)
+    def apportioned(self, total: int) -> list[tuple[Correction, int]]:
+        """Whole numbers of draws in proportion to the weights, without the modes that get none."""
+        ends = np.round(total * np.cumsum([0, *(each.weight for each in self.corrections)]))
+        counts = np.diff(ends).astype(int).tolist()
+        return [(each, n) for each, n in zip(self.corrections, counts, strict=True) if n]

@@ -5,10 +5,9 @@
 
 import numpy as np
 
-from medppl.adaptation.correction import Adaptation, Correction, Draws
-from medppl.adaptation.movement import View
-from medppl.adaptation.reference import Reference
-from medppl.adaptation.weights import Move
+from medppl.adaptation.correction import Adaptation, Correction, DriftDraws
+from medppl.adaptation.reference import ReferenceSample
+from medppl.adaptation.weights import WeightChange
 from medppl.features.kernels import Rows
 from medppl.likelihoods.calibration import logits
 
@@ -20,19 +19,18 @@ SETTLED = 0.005  # boosting stops when a round changes the class of fewer rows t
 
 
 def match_weights(
-    reference: Reference, target: Rows, method: str, rng: np.random.Generator
+    reference: ReferenceSample, target: Rows, method: str, rng: np.random.Generator
 ) -> list[Adaptation]:
     """The result of "descent"; or of "boost", the combined one and that of the last round."""
-    features, trained = reference.state.features, reference.weights.T
-    rows, view = features(target), View.unchanged(len(features.terms))
+    trained = reference.source.mean_weights()
+    rows = reference.source.features(target)
     zeros = np.zeros((1, 1, trained.shape[1]))
 
     def result(weights: np.ndarray) -> Adaptation:
         after = rows @ weights
         shares = np.eye(len(reference.balance))[logits(after).argmax(axis=1)].mean(axis=0)
-        draws = Draws(np.ones((1, 1)), zeros, zeros, shares[None, None])
-        move = Move.exactly((weights - trained).T)
-        correction = Correction(np.zeros(0, dtype=str), np.array(1.0), view, move, draws)
+        draws = DriftDraws(np.ones((1, 1)), zeros, zeros, shares[None, None])
+        correction = Correction("", "", 1.0, draws, WeightChange.exactly((weights - trained).T))
         mix = reference.balance if method == "descent" else shares
         return Adaptation((correction,), shares[:, None], rows @ trained, after, mix)
 
@@ -41,43 +39,47 @@ def match_weights(
     return [result(weights) for weights in boost(rows, trained, reference, rng)]
 
 
-def descend(rows: Rows, weights: np.ndarray, reference: Reference) -> np.ndarray:
+def descend(rows: Rows, weights: np.ndarray, reference: ReferenceSample) -> np.ndarray:
     """w ← w − η∇J (the paper's equation 8), with η found by backtracking.
 
     No step moves the scores by more than a bandwidth, so the descent stays in its basin. The
     gradient is taken with the rows centred, or an offset in them would turn θ before it moved b.
     """
-    scores = rows @ weights
-    value, slopes = reference.distance(scores, reference.balance)
-    reach, centre = 1.0, np.append(rows[:, :-1].mean(axis=0), 0)
+    reference_weights = reference.balance @ reference.members
+    centre = np.append(rows[:, :-1].mean(axis=0), 0)
     # What J would be by chance alone, at most. Going lower fits the noise in these rows.
     noise = np.sum(1 / reference.bandwidth) / np.sqrt(4 * np.pi)
-    noise *= 1 / len(scores) + 1 / reference.size(reference.balance)
+    noise *= 1 / rows.shape[0] + 1 / reference.size(reference.balance)
+    scores = rows @ weights
+    value, gradient = reference.distance(scores, reference_weights)
+    step = 1.0  # in bandwidths
     for _ in range(MAX_STEPS):
         if value < noise:
             break
-        direction = np.outer(centre, slopes.sum(axis=0)) - rows.T @ slopes
+        direction = np.outer(centre, gradient.sum(axis=0)) - rows.T @ gradient
         steepness = np.sum(direction**2)
         direction[-1] -= centre @ direction
         change = rows @ direction
         size = np.sqrt(np.mean((change / reference.bandwidth) ** 2))
-        while size > 0 and reach > 1e-4:
-            rate = reach / size
-            new_value, slopes = reference.distance(scores + rate * change, reference.balance)
-            if new_value <= value - rate * steepness / 4:
+        while size > 0 and step > 1e-4:
+            rate = step / size
+            new_value, gradient = reference.distance(scores + rate * change, reference_weights)
+            if new_value <= value - rate * steepness / 4:  # Armijo's condition
                 break
-            reach /= 2
+            step /= 2
         else:
             break
-        weights, scores = weights + rate * direction, scores + rate * change
+        weights = weights + rate * direction
+        scores = scores + rate * change
         if value - new_value < LEAST_GAIN * value:
             break
-        value, reach = new_value, min(2 * reach, 1.0)
+        value = new_value
+        step = min(2 * step, 1.0)
     return weights
 
 
 def boost(
-    rows: Rows, weights: np.ndarray, reference: Reference, rng: np.random.Generator
+    rows: Rows, weights: np.ndarray, reference: ReferenceSample, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
     """The paper's Algorithm 1, from trained `weights` (step 1): the combined and last weights."""
     pseudo_classes = logits(rows @ weights).argmax(axis=1)  # step 2
@@ -86,7 +88,8 @@ def boost(
         subset = _rebalanced(pseudo_classes, reference.balance, rng)  # step 3
         weights = descend(rows[subset], weights, reference)  # step 4
         boundaries.append(weights)
-        previous, pseudo_classes = pseudo_classes, logits(rows @ weights).argmax(axis=1)  # step 5
+        previous = pseudo_classes
+        pseudo_classes = logits(rows @ weights).argmax(axis=1)  # step 5
         if len(boundaries) >= 3 and np.mean(pseudo_classes != previous) < SETTLED:  # step 6
             break
     return np.mean(boundaries, axis=0), weights  # step 7

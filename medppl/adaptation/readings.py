@@ -1,4 +1,4 @@
-"""Each reading of a target as a NumPyro problem, and the search for its peaks."""
+"""Each reading of a target's scores as a NumPyro problem, and the search for its modes."""
 
 from collections.abc import Iterator
 from itertools import product
@@ -6,25 +6,33 @@ from typing import NamedTuple
 
 import numpy as np
 
-from medppl.adaptation.density import Units, score_density
-from medppl.adaptation.modes import Arguments, Mode
-from medppl.adaptation.movement import Columns, View
-from medppl.adaptation.reference import Reference
+from medppl.adaptation.correction import DriftDraws, Rescaling
+from medppl.adaptation.density import Units, local_calibration, score_density
+from medppl.adaptation.laplace import Arguments, Mode
+from medppl.adaptation.movement import ColumnMoments
 from medppl.features.kernels import Rows
-from medppl.inference.span import padded
 from medppl.models.drift import Target, balances, drifts
 
-BINS, POINTS = 64, 1024  # that stand for scores on a line, and in more dimensions
+BINS = 64  # that stand for scores on a line
+POINTS = 1024  # that stand for scores in more dimensions
 MOST_LABELS = 256  # in the drift's likelihood; more are stood for by these
 LEAST_ROWS = 20.0  # that a target counts as, however unlike the source: fewer show no shape
+NEGLIGIBLE = 15.0  # nats below the highest comparable peak
+
+
+class Labelled(NamedTuple):
+    """The target's rows that have a label."""
+
+    rows: Rows
+    codes: np.ndarray
 
 
 class Reading(NamedTuple):
-    """The names of two priors, and a view with the target's `scores` about their mean `pivot`."""
+    """The names of two priors, and the rescaled target's `scores` about their mean, `pivot`."""
 
     drift: str
     balance: str
-    view: View
+    rescaling: Rescaling
     scores: np.ndarray
     pivot: np.ndarray
 
@@ -38,106 +46,147 @@ class Peak(NamedTuple):
 
     @property
     def shares(self) -> np.ndarray:
-        return self.mode.sites(self.mode.centre)["balance"]
+        return self.mode.sites(self.mode.peak)["balance"]
+
+    @property
+    def height(self) -> float:
+        return self.log_prior + self.mode.log_evidence
+
+    def rivals(self, peaks: list[Peak]) -> list[Mode]:
+        """The other modes of the same reading."""
+        return [p.mode for p in peaks if p is not self and p.reading[:2] == self.reading[:2]]
 
 
 class Readings:
-    """The priors that suit a target, given its encoded rows and the labelled ones among them."""
+    """The priors that suit the target's `rows`, given their moments beside the reference's."""
 
-    def __init__(
-        self,
-        reference: Reference,
-        columns: Rows,
-        labelled: Rows,
-        codes: np.ndarray,
-        rng: np.random.Generator,
-    ) -> None:
-        self.reference, self.rows = reference, columns
-        self.units, self.columns = Units.of(reference), Columns(reference, columns)
+    def __init__(self, moments: ColumnMoments, rows: Rows, rng: np.random.Generator) -> None:
+        self.moments = moments
+        self.reference = reference = moments.reference
+        self.rows = rows
+        self.units = Units.of(reference)
         self.density = score_density(reference, self.units)
-        self.labelled = labelled[:MOST_LABELS]
-        self.labels = np.eye(len(reference.balance))[codes[:MOST_LABELS]]
-        self.labels *= max(len(codes) / MOST_LABELS, 1)
-        self._views: dict[bytes, tuple[np.ndarray, np.ndarray]] = {}
-        self.centre = self._viewed(View.unchanged(columns.shape[1]))[1]
-        self.moved = self.columns.movement(self._scores, rng)
-        self.drifts = drifts(self.moved, self.units.spread)
+        self._known_scores: dict[bytes, tuple[np.ndarray, np.ndarray]] = {}
+        scores, self.centre = self._centred_scores(Rescaling())
+        points = self.centre + _compressed(scores)[0]
+        self.recalibration = local_calibration(reference, self.units, self.density, points)
+        self.movement = moments.movement(self._scores, rng)
+        self.drifts = drifts(self.movement, self.units.sd)
         counts = reference.balance * reference.size(reference.balance)
         likeliest = np.argmax(self.centre @ self.density.slopes + self.density.biases)
         self.balances = balances(counts, int(likeliest))
 
-    def peaks(self) -> list[Peak]:
-        """The peaks of every reading.
+    def peaks(self, labelled: Labelled) -> list[Peak]:
+        """The distinct peaks of every reading.
 
         The reference is a sample too, so M new rows count as 1 / (1/M + 1/N); and as fewer if, at
         every balance found, their correlations differ from the reference's more than that explains.
         """
         matched = min(self.rows.shape[0], POINTS if len(self.centre) > 1 else np.inf)
-        rows = 1 / (1 / matched + 1 / self.reference.size(self.columns.balance))
-        found = [self._found(*start, rows) for start in self._starts()]
+        size = 1 / (1 / matched + 1 / self.reference.size(self.moments.balance))
+        found = [self._searched(*start, size, labelled) for start in self._starts()]
         shares = np.unique([peak.shares.round(2) + 1e-3 for peak in found], axis=0)
-        likeness = max(LEAST_ROWS, *(self.columns.likeness(each / each.sum()) for each in shares))
-        if likeness < rows:
-            return [self._climbed(peak.reading, peak.shares, likeness) for peak in found]
-        return found
+        likeness = max(LEAST_ROWS, *(self.moments.likeness(each / each.sum()) for each in shares))
+        if likeness < size:
+            found = [self._peak(p.reading, p.shares, likeness, labelled) for p in found]
+        return _distinct(found)
+
+    def draws(self, peak: Peak, points: np.ndarray) -> DriftDraws:
+        """A mode's points, from standard units to log odds."""
+        sites = peak.mode.sites(points)
+        gain = sites["gain"][..., None]
+        offset = (self.centre + sites["offset"] - gain * peak.reading.pivot) @ self.units.back
+        offset += (1 - gain) * self.units.origin
+        tilt = np.log(sites["balance"] / self.reference.balance)
+        return DriftDraws(sites["gain"], as_log_odds(offset), as_log_odds(tilt), sites["balance"])
 
     def _starts(self) -> Iterator[tuple[str, str, np.ndarray]]:
         source = self.reference.balance
-        new = [source, 0.9 * self.columns.balance + 0.1 / len(source)]
+        new = [source, 0.9 * self.moments.balance + 0.1 / len(source)]
         if len(source) == 2:  # where one class is easily taken for the other
             new += [np.array([0.15, 0.85]), np.array([0.85, 0.15])]
         for drift, start in product(self.drifts, new):
-            yield drift, "new", start
+            if drift != "none" or start is new[1]:  # without drift, π has one mode
+                yield drift, "new", start
         for drift, prior in self.drifts.items():
             yield drift, "same", source
             if prior.rescaling is None:  # rescaled, any one heap of rows looks like either class
                 alone = self.balances["one class"].shares.concentration
                 yield drift, "one class", alone / alone.sum()
 
-    def _found(self, drift: str, balance: str, shares: np.ndarray, rows: float) -> Peak:
-        """A view needs a balance and the balance a view, so the two take turns."""
-        rescaling = self.drifts[drift].rescaling
-        for _ in range(3 if balance == "new" and rescaling is not None else 1):
-            view = self.columns.view(shares, rescaling)
-            reading = Reading(drift, balance, view, *self._viewed(view))
-            peak, before = self._climbed(reading, shares, rows), shares
-            if np.abs((shares := peak.shares) - before).max() < 0.02:
+    def _searched(
+        self, drift: str, balance: str, shares: np.ndarray, size: float, labelled: Labelled
+    ) -> Peak:
+        """A rescaling needs a balance and the balance a rescaling, so the two take turns."""
+        limit = self.drifts[drift].rescaling
+        for _ in range(3 if balance == "new" and limit is not None else 1):
+            rescaling = self.moments.rescaling(shares, limit)
+            reading = Reading(drift, balance, rescaling, *self._centred_scores(rescaling))
+            peak = self._peak(reading, shares, size, labelled)
+            if np.abs(peak.shares - shares).max() < 0.02:
                 break
+            shares = peak.shares
         return peak
 
-    def _climbed(self, reading: Reading, shares: np.ndarray, rows: float) -> Peak:
-        drift, balance = self.drifts[reading.drift], self.balances[reading.balance]
+    def _peak(self, reading: Reading, shares: np.ndarray, size: float, labelled: Labelled) -> Peak:
+        drift = self.drifts[reading.drift]
+        balance = self.balances[reading.balance]
         points, weights = _compressed(reading.scores)
-        labelled = self._scores(reading.view(self.labelled)) - reading.pivot
+        known = self._scores(reading.rescaling(labelled.rows[:MOST_LABELS])) - reading.pivot
+        labels = np.eye(len(shares))[labelled.codes[:MOST_LABELS]]
+        labels *= max(len(labelled.codes) / MOST_LABELS, 1)
         target = Target(
-            self.centre,
-            points,
-            rows * weights,
-            _padded(labelled, 16, 16),
-            _padded(self.labels, 16, 16),
-            self.units.back,
-            self.units.origin - np.log(self.reference.balance),
+            centre=self.centre,
+            scores=points,
+            counts=size * weights,
+            recalibration=self.recalibration ** (reading.drift == "none"),
+            labelled=_padded(known, 16, 16),
+            labels=_padded(labels, 16, 16),
+            slopes=self.units.back,
+            biases=self.units.origin - np.log(self.reference.balance),
         )
         arguments = Arguments(drift.offset, drift.gain, balance.shares, self.density, target)
-        mode = Mode.climbed(arguments, 0.999 * shares + 0.001 / len(shares))
+        mode = Mode.nearest(arguments, 0.999 * shares + 0.001 / len(shares))
         log_prior = np.log(drift.probability * balance.probability)
-        return Peak(reading, mode, log_prior + rows * _log_volume(reading.scores))
+        return Peak(reading, mode, log_prior + size * _log_volume(reading.scores))
 
-    def _viewed(self, view: View) -> tuple[np.ndarray, np.ndarray]:
+    def _centred_scores(self, rescaling: Rescaling) -> tuple[np.ndarray, np.ndarray]:
         """The rows' scores about a pivot, and the pivot: their mean, with wild cells tamed."""
-        if (key := np.array(view).tobytes()) not in self._views:
-            scores, wild = self._scores(view(self.rows)), self.columns.wild
+        key = np.concatenate([rescaling.scale, rescaling.shift]).tobytes()
+        if key not in self._known_scores:
+            scores = self._scores(rescaling(self.rows))
             tamed = scores.copy()
-            tamed[wild] = self._scores(view(self.columns.tamed[wild]))
-            self._views[key] = scores - tamed.mean(axis=0), tamed.mean(axis=0)
-        return self._views[key]
+            tamed[self.moments.wild] = self._scores(rescaling(self.moments.tamed))
+            self._known_scores[key] = scores - tamed.mean(axis=0), tamed.mean(axis=0)
+        return self._known_scores[key]
 
-    def _scores(self, columns: Rows) -> np.ndarray:
-        return self.units(self.reference.log_odds(columns))
+    def _scores(self, rows: Rows) -> np.ndarray:
+        if rows.shape[0] == 0:
+            return np.zeros((0, len(self.units.sd)))
+        return self.units(self.reference.source.mean_log_odds(rows))
+
+
+def as_log_odds(logits: np.ndarray) -> np.ndarray:
+    """Two classes have one score, the second logit less the first."""
+    return np.diff(logits) if logits.shape[-1] == 2 else logits
+
+
+def _distinct(peaks: list[Peak]) -> list[Peak]:
+    """Each peak once, if it matters among those with or without drift, or of a new balance."""
+    kept: list[Peak] = []
+    for peak in sorted(peaks, key=lambda each: -each.height):
+        is_undrifted = peak.reading.drift == "none"
+        peers = [each for each in peaks if (each.reading.drift == "none") == is_undrifted]
+        if peak.reading.balance == "new":
+            peers = [each for each in peers if each.reading.balance == "new"]
+        matters = peak.height > max(each.height for each in peers) - NEGLIGIBLE
+        if matters and not any(mode.holds(peak.mode) for mode in peak.rivals(kept)):
+            kept.append(peak._replace(mode=peak.mode.with_curvature()))
+    return kept
 
 
 def _log_volume(scores: np.ndarray) -> float:
-    """A view's log Jacobian. Views give different scores, which compare only at equal spread."""
+    """A rescaling's log Jacobian. Each gives other scores, which compare only at equal spread."""
     n, d = scores.shape
     inner = np.clip(scores, *np.quantile(scores, [0.025, 0.975], axis=0))
     return np.linalg.slogdet(np.cov(inner.T, ddof=0) + np.eye(d) * d / n).logabsdet / 2
@@ -159,4 +208,4 @@ def _padded(values: np.ndarray, size: int, growth: int) -> np.ndarray:
     """Zeros added up to one of a few sizes, so that few are ever compiled."""
     while size < len(values):
         size *= growth
-    return padded(values, size, *values.shape[1:])
+    return np.concatenate([values, np.zeros((size - len(values), *values.shape[1:]))])

@@ -15,10 +15,11 @@ LOG_SCALES = np.arange(-1.0, 6.0)  # of τ about its prior's centre, in prior sd
 LOG_SCALE_SD = np.log(2)
 
 
-class Move(NamedTuple):
+class WeightChange(NamedTuple):
     """A Gaussian δ on the features `used`, measured from `centre`.
 
-    Each score's δ has a row of `mean`, and the covariance `variance` · I − `learned`ᵀ`learned`.
+    Each score's δ has a row of `mean`, and the covariance τ²I − LᵀL. τ² is `variance`, and L is
+    `learned`, whose rows are orthogonal.
     """
 
     used: np.ndarray
@@ -28,43 +29,63 @@ class Move(NamedTuple):
     learned: np.ndarray
 
     @classmethod
-    def exactly(cls, mean: np.ndarray) -> Move:
+    def exactly(cls, mean: np.ndarray) -> WeightChange:
         """A known δ on the first features."""
         width = mean.shape[1]
         return cls(np.arange(width), np.zeros(width), mean, np.array(0.0), np.zeros((0, width)))
 
-    def scores(self, features: Rows) -> tuple[np.ndarray, np.ndarray]:
+    def moments(self, features: Rows) -> tuple[np.ndarray, np.ndarray]:
         """The mean of each row's δ·(φ − centre), and its variance."""
-        rows = features[:, self.used]
-        lengths = squared_norms(rows) - 2 * (rows @ self.centre) + self.centre @ self.centre
-        explained = squared_norms(rows @ self.learned.T - self.learned @ self.centre)
-        variance = np.maximum(self.variance * lengths - explained, 0)
-        return rows @ self.mean.T - self.mean @ self.centre, variance
+        prior_variance = self.variance * _squared_distances(features[:, self.used], self.centre)
+        explained = squared_norms(self._times(features, self.learned))
+        return self._times(features, self.mean), np.maximum(prior_variance - explained, 0)
+
+    def draws(self, features: Rows, count: int, rng: np.random.Generator) -> np.ndarray:
+        """δ·(φ − centre) with axes (draw, row, score), by the covariance's symmetric root."""
+        z = rng.normal(size=(count, *self.mean.shape))
+        tau = np.sqrt(self.variance)
+        sds = np.sqrt(np.maximum(self.variance - squared_norms(self.learned), 0))
+        deltas = self.mean + tau * z - (z @ self.learned.T / (tau + sds)) @ self.learned
+        return np.array([self._times(features, delta) for delta in deltas])
+
+    def _times(self, features: Rows, weights: np.ndarray) -> np.ndarray:
+        return features[:, self.used] @ weights.T - weights @ self.centre
 
 
-def move_from_labels(
-    target: Rows, labelled: Rows, log_odds: np.ndarray, codes: np.ndarray, typical: float
-) -> Move:
+def change_from_labels(
+    target: Rows,
+    labelled: Rows,
+    log_odds: np.ndarray,
+    codes: np.ndarray,
+    typical: float,
+    moves_intercept: bool,
+) -> WeightChange:
     """δ's posterior by Laplace's method, given the features of the target and of its labelled rows.
 
     `log_odds` are the labelled rows' without δ. A priori δ adds an sd of about `typical` to a row's
-    log odds, and the labels' evidence weighs other sizes against that.
+    log odds, and the labels' marginal likelihood weighs other values of τ against that.
     """
     is_sparse = sparse.issparse(labelled)
     used = np.unique(labelled.indices) if is_sparse else np.arange(labelled.shape[1])
     centre = target[:, used].mean(axis=0)
+    if moves_intercept:
+        centre[-1] = 0
     # The median, or one wild row would decide the scale.
-    lengths = Move(used, centre, centre[None], np.array(1.0), np.zeros((0, len(used))))
-    length = np.sqrt(np.median(lengths.scores(target)[1])) or 1.0
-    left, sizes, axes = np.linalg.svd(dense(labelled[:, used]) - centre, full_matrices=False)
+    length = np.sqrt(np.median(_squared_distances(target[:, used], centre))) or 1.0
     scales = typical / length * np.exp(LOG_SCALE_SD * LOG_SCALES)
+    left, sizes, axes = np.linalg.svd(dense(labelled[:, used]) - centre, full_matrices=False)
     fits = [_laplace(scale * left * sizes, log_odds, codes) for scale in scales]
-    chances = softmax([fit[0] for fit in fits] - LOG_SCALES**2 / 2)
-    mean = sum(p * scale * fit[1] for p, scale, fit in zip(chances, scales, fits, strict=True))
-    scale, precision = scales[chances.argmax()], fits[chances.argmax()][2]
-    values, turn = np.linalg.eigh(precision)
-    learned = scale * np.sqrt(np.maximum(1 - 1 / values, 0))[:, None] * (turn.T @ axes)
-    return Move(used, centre, np.transpose(mean) @ axes, np.array(scale**2), learned)
+    log_evidences, modes, precisions = (np.array(each) for each in zip(*fits, strict=True))
+    posterior = softmax(log_evidences - LOG_SCALES**2 / 2)
+    mean = np.tensordot(posterior * scales, modes, 1).T @ axes
+    best = posterior.argmax()
+    values, vectors = np.linalg.eigh(precisions[best])
+    learned = scales[best] * np.sqrt(np.maximum(1 - 1 / values, 0))[:, None] * (vectors.T @ axes)
+    return WeightChange(used, centre, mean, np.array(scales[best] ** 2), learned)
+
+
+def _squared_distances(rows: Rows, centre: np.ndarray) -> np.ndarray:
+    return np.maximum(squared_norms(rows) - 2 * (rows @ centre) + centre @ centre, 0)
 
 
 def _laplace(
@@ -74,19 +95,20 @@ def _laplace(
 
     The scores share one precision, from each row's mean curvature.
     """
-    shape = rows.shape[1], log_odds.shape[1]
-    hits = np.eye(max(shape[1], 2))[codes]
+    width = rows.shape[1]
+    n_scores = log_odds.shape[1]
+    one_hot = np.eye(max(n_scores, 2))[codes]
 
-    def log_chances(z: np.ndarray) -> np.ndarray:
-        return log_softmax(logits(log_odds + rows @ z.reshape(shape)), axis=1)
+    def log_probabilities(z: np.ndarray) -> np.ndarray:
+        return log_softmax(logits(log_odds + rows @ z.reshape(width, n_scores)), axis=1)
 
     def objective(z: np.ndarray) -> tuple[float, np.ndarray]:
-        found = log_chances(z)
-        errors = (np.exp(found) - hits)[:, -shape[1] :]
-        return z @ z / 2 - np.vdot(hits, found), z + (rows.T @ errors).ravel()
+        log_p = log_probabilities(z)
+        residuals = (np.exp(log_p) - one_hot)[:, -n_scores:]
+        return z @ z / 2 - np.vdot(one_hot, log_p), z + (rows.T @ residuals).ravel()
 
-    best = minimize(objective, np.zeros(np.prod(shape)), jac=True, method="L-BFGS-B")
-    chances = np.exp(log_chances(best.x))[:, -shape[1] :]
-    precision = np.eye(shape[0]) + (rows.T * np.mean(chances * (1 - chances), axis=1)) @ rows
-    log_evidence = -best.fun - shape[1] * np.linalg.slogdet(precision).logabsdet / 2
-    return log_evidence, best.x.reshape(shape), precision
+    best = minimize(objective, np.zeros(width * n_scores), jac=True, method="L-BFGS-B")
+    p = np.exp(log_probabilities(best.x))[:, -n_scores:]
+    precision = np.eye(width) + (rows.T * np.mean(p * (1 - p), axis=1)) @ rows
+    log_evidence = -best.fun - n_scores * np.linalg.slogdet(precision).logabsdet / 2
+    return log_evidence, best.x.reshape(width, n_scores), precision

@@ -16,6 +16,7 @@ from jax import Array
 TAILS = 8.0  # the windows' degrees of freedom: a stray row counts little, and a stray class much
 UNSEEN = 3.0  # drift may be this many times the movement seen, as a new balance hides part of it
 LEAST = 1e-3  # the sd of a correction that is all but absent
+CHANGE = 0.2  # the prior probability of a new balance, and that of a drift
 TINY = 1e-30  # the density of a row that nothing explains
 
 
@@ -26,6 +27,11 @@ class Movement(NamedTuple):
     stretch: float  # how far it would move the log of the scores' spread
     rescaling: float  # the typical change in the log of a column's spread
     coincidence: float  # the chance that a drift would leave the informative columns as they look
+
+    @property
+    def is_seen(self) -> bool:
+        """Whether any of it bears on the scores."""
+        return bool(self.shift.any() or self.stretch)
 
 
 class Drift(NamedTuple):
@@ -48,19 +54,24 @@ class Balance(NamedTuple):
     shares: dist.Dirichlet
 
 
-def drifts(moved: Movement, spread: np.ndarray) -> dict[str, Drift]:
-    """The ways in which the scores may have drifted. `spread` is their sd across the classes."""
+def drifts(moved: Movement, sd: np.ndarray) -> dict[str, Drift]:
+    """The ways in which the scores may have drifted. `sd` is theirs across the classes.
+
+    The probabilities compare drifts of one kind. Whether there is any is for the columns to say.
+    """
+    none = Drift(1.0, dist.Normal(0.0, np.full(len(sd), LEAST)), dist.LogNormal(0.0, LEAST))
     offset = dist.Normal(0.0, UNSEEN * moved.shift + LEAST)
     gain = dist.LogNormal(0.0, moved.stretch + LEAST)
     hidden = Drift(
         0.05 * moved.coincidence,
-        dist.Normal(0.0, offset.scale + spread),
+        dist.Normal(0.0, offset.scale + sd),
         dist.LogNormal(0.0, gain.scale + 0.25),
         rescaling=np.inf,
     )
-    if not moved.shift.any() and not moved.stretch:
-        return {"none": Drift(1.0, offset, gain), "hidden": hidden}
+    if not moved.is_seen:
+        return {"none": none, "hidden": hidden}
     return {
+        "none": none,
         "scores moved": Drift(0.5, offset, gain),
         "columns rescaled": Drift(0.5, offset, gain, rescaling=UNSEEN * moved.rescaling),
         "hidden": hidden,
@@ -73,8 +84,9 @@ def balances(counts: np.ndarray, likeliest: int) -> dict[str, Balance]:
     A change is never so likely that it would more than double a rare class's expected share.
     """
     size = len(counts)
-    change = min(0.2, size * counts.min() / counts.sum())
-    jeffreys, alone = np.full(size, 0.5), 1e4 * size * np.eye(size)[likeliest]
+    change = min(CHANGE, size * counts.min() / counts.sum())
+    jeffreys = np.full(size, 0.5)
+    alone = 1e4 * size * np.eye(size)[likeliest]
     return {
         "same": Balance(1 - change, dist.Dirichlet(jeffreys + counts)),
         "new": Balance(0.75 * change, dist.Dirichlet(jeffreys)),
@@ -95,25 +107,29 @@ class ScoreDensity(NamedTuple):
     slopes: np.ndarray
     biases: np.ndarray
 
-    def log_prob(self, s: np.ndarray, shift: Array, gain: Array, balance: Array) -> Array:
-        """The log density of each row s, where u = `shift` + `gain` · s, up to a constant.
+    def log_prob(self, target: Target, shift: Array, gain: Array, balance: Array) -> Array:
+        """The log density of each of the target's scores s, where u = `shift` + `gain` · s, up to a constant.
 
         Products with s are kept apart from the parameters, so that a batch of draws shares them.
         """
-        d, widths = len(shift), self.widths[:, None]
-        gaps = gain**2 * jnp.sum(s**2, axis=1) + 2 * gain * (s @ shift - self.centres @ s.T)
-        gaps += jnp.sum((self.centres - shift) ** 2, axis=1, keepdims=True)
-        windows = jax.lax.rsqrt((TAILS + gaps / widths**2) / (TAILS + d)) ** int(TAILS + d)
+        s = target.scores
+        d = len(shift)
+        widths = self.widths[:, None]
+        squares = gain**2 * jnp.sum(s**2, axis=1) + 2 * gain * (s @ shift - self.centres @ s.T)
+        squares += jnp.sum((self.centres - shift) ** 2, axis=1, keepdims=True)
+        windows = jax.lax.rsqrt((TAILS + squares / widths**2) / (TAILS + d)) ** int(TAILS + d)
         g = jnp.sum(self.masses[:, None] / widths**d * windows, axis=0)
         logits = self.slopes.T @ s.T
-        odds = jnp.exp(gain * (logits - logits.max(axis=0)))
-        base = jax.nn.softmax(shift @ self.slopes + self.biases) + TINY
-        return jnp.log(g * ((balance * base) @ odds / (base @ odds)) + TINY) + d * jnp.log(gain)
+        row_odds = jnp.exp(gain * (logits - logits.max(axis=0))) * target.recalibration.T
+        shift_odds = jax.nn.softmax(shift @ self.slopes + self.biases) + TINY
+        mixture = (balance * shift_odds) @ row_odds / (shift_odds @ row_odds)
+        return jnp.log(g * mixture + TINY) + d * jnp.log(gain)
 
 
 class Target(NamedTuple):
     """The new rows' `scores` about their `centre`, with the number of rows that each counts as.
 
+    `recalibration` multiplies p(k | u) at each score.
     The rows with a label have the scores `labelled`, and a one-hot row each in `labels`. Their log
     odds among equally common classes are u · `slopes` + `biases`.
     """
@@ -121,6 +137,7 @@ class Target(NamedTuple):
     centre: np.ndarray
     scores: np.ndarray
     counts: np.ndarray
+    recalibration: np.ndarray
     labelled: np.ndarray
     labels: np.ndarray
     slopes: np.ndarray
@@ -139,6 +156,6 @@ def drift_model(
     gain = numpyro.sample("gain", gain_prior)
     balance = numpyro.sample("balance", balance_prior)
     shift = target.centre + offset
-    numpyro.factor("match", target.counts @ reference.log_prob(target.scores, shift, gain, balance))
+    numpyro.factor("match", target.counts @ reference.log_prob(target, shift, gain, balance))
     log_odds = (shift + gain * target.labelled) @ target.slopes + target.biases + jnp.log(balance)
     numpyro.factor("labels", jnp.sum(target.labels * jax.nn.log_softmax(log_odds)))
