@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from medppl.features.kernels import Rows
-from medppl.features.strays import find_strays
 from medppl.likelihoods.base import ScoreMoments
 from medppl.stream.state import HeldOutRows, State
+from medppl.terms.strays import find_strays
 
 
 class Source(NamedTuple):
