@@ -1,13 +1,14 @@
 """What EP is given, and what it has found after a sweep."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
 
-from medppl.likelihoods.base import Likelihood, Match, ScoreMoments, Sites
+from medppl.likelihoods.base import Likelihood, LogOddsLikelihood, Match, ScoreMoments, Sites
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,6 +106,29 @@ class EPFit:
     def log_held_out(self) -> np.ndarray:
         """log P(y_i | the other labels), from the cavities (Opper and Winther, 2000)."""
         return self.matched.log_z
+
+    @cached_property
+    def calibrated(self) -> Likelihood:
+        """The likelihood, calibrated on the cavities.
+
+        A row's other copies would vouch for it, so a slope must also hold with all of them out.
+        """
+        codes = self.labels.codes
+        weights = self.labels.weights
+        found = self.labels.likelihood.calibrated(self.cavity, codes, weights)
+        if not isinstance(found, LogOddsLikelihood) or found.slope == 1 or weights.max() <= 1:
+            return found
+        copies = np.maximum(weights, 1)[:, None]
+        sites = Sites(copies * self.sites.precision, copies * self.sites.natural_mean)
+        merged = replace(self, labels=replace(self.labels, weights=self._copy[:, 0]), sites=sites)
+        return min(found, merged.calibrated, key=attrgetter("slope"))
+
+    @cached_property
+    def log_calibrated(self) -> np.ndarray:
+        """`log_held_out`, as the calibrated likelihood predicts."""
+        probabilities = self.calibrated.probabilities(self.cavity)
+        own = probabilities[np.arange(len(probabilities)), self.labels.codes]
+        return np.log(own + 1e-300)
 
     @cached_property
     def log_evidence(self) -> float:

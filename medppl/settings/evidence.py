@@ -72,6 +72,11 @@ class Evidence:
         gradient = gram.traces(alpha @ alpha.T - inverse)
         return KernelFit(fit, fit.log_evidence, gradient, fit.effective_parameters * gram.shares)
 
+    @property
+    def least_gain(self) -> float:
+        """A twentieth of a percent of a nat for each row changes no prediction."""
+        return max(len(self.sample) / 2000, 0.1)
+
     def maximised(
         self,
         gram_at: Callable[[np.ndarray], Gram],
@@ -83,8 +88,7 @@ class Evidence:
             lambda log_scales: self(gram_at(log_scales)),
             hyperpriors,
             starts,
-            # A twentieth of a percent of a nat for each row changes no prediction.
-            least_gain=max(len(self.sample) / 2000, 0.1),
+            self.least_gain,
             trusts_values=not self.sample.labels.likelihood.ties_scores,
         )
         self.last = mode.evaluation.fit

@@ -37,6 +37,7 @@ POOLED = Hyperprior(0.5, 1)
 LOCAL_INVERSE_WIDTH = Hyperprior(2, 1, floor=2)
 LOCAL_LINEAR = Hyperprior(0.3, 0.5)
 NARROWING = 3.0  # the ratio of one start's width to the next's
+SHARPENING = (2.0, 1.6)  # a step in the amplitude and the inverse width: about 2/3 of their log sds
 
 
 class Chosen(NamedTuple):
@@ -167,9 +168,36 @@ def _rbf(
     if len(evidence.sample):
         starts = [log_scales] if options.gamma else family.starts(log_scales)
         log_scales = evidence.maximised(family.gram, hyperpriors, starts).log_scales
+        if options.margin == "logistic":
+            log_scales = _sharpened(evidence, family, log_scales, hyperpriors)
     curved, straight = family.kernels(log_scales)
     scales = np.resize(np.exp(log_scales[2 : 2 + family.n_blocks]), block.max() + 1)
     return Chosen(curved + straight, scales, evidence)
+
+
+def _sharpened(
+    evidence: Evidence, family: RBFFamily, log_scales: np.ndarray, hyperpriors: list[Hyperprior]
+) -> np.ndarray:
+    """Taller and narrower, while that predicts held-out labels better by a standard error.
+
+    The evidence judges the posterior as it is, and so avoids kernels that leave it under-confident.
+    Platt's slope makes up for that, and the leave-one-out score can take it into account (Rasmussen
+    and Williams, 2006, section 5.5.3).
+    """
+    step = np.zeros(len(log_scales))
+    step[:2] = np.log(SHARPENING) * [each.log_sd > 0 for each in hyperpriors[:2]]
+    weights = evidence.sample.weights
+    fit = evidence.last
+    assert fit
+    while step.any() and fit.calibrated != fit.labels.likelihood:
+        sharper = evidence(family.gram(log_scales + step)).fit
+        gains = weights * (sharper.log_calibrated - fit.log_calibrated)
+        if gains.sum() <= np.sqrt(len(gains)) * gains.std() + evidence.least_gain:
+            break
+        log_scales = log_scales + step
+        fit = sharper
+    evidence.last = fit
+    return log_scales
 
 
 def _rbf_hyperpriors(family: RBFFamily, variance: float, options: Options) -> list[Hyperprior]:
