@@ -21,16 +21,14 @@ class LeftOut(NamedTuple):
     degrees_of_freedom: float
 
 
-def leave_one_out(
-    posterior: MEDPosterior, copies: np.ndarray | float = 1.0, wide: sparse.csr_array | None = None
-) -> LeftOut:
+def leave_one_out(posterior: MEDPosterior, wide: sparse.csr_array | None = None) -> LeftOut:
     """One Newton step from the solution: f₋ᵢ = fᵢ − yᵢαᵢ vᵢ / (1 − τᵢvᵢ).
 
     τᵢ is the loss's curvature at row i, and vᵢ its score's variance under the Hessian. Leaving out
     a row moves others across the margin, so τ is a secant of α over margins near the row's own.
 
-    A row that the batch holds `copies` times leaves with all of them. If the features were chosen
-    with the labels in view, `wide` has the whitened rows that they were chosen from.
+    If the features were chosen with the labels in view, `wide` has the whitened rows that they were
+    chosen from.
     """
     assert posterior.batch is not None
     X = posterior.batch.X_labelled
@@ -55,8 +53,6 @@ def leave_one_out(
         rows = WideRows.with_intercept(wide[active], intercept_sd**-2)
         variance = rows.variances(tau[:, None], 0.0, steps=10).scores[:, 0]
 
-    count = np.broadcast_to(copies, active.shape)[active]
-    gradient = count * (posterior.y * posterior.alpha)[active]
-    leverage = count * tau * variance
-    scores[active] -= gradient * variance / np.maximum(1 - leverage, 1e-12)
+    gradient = (posterior.y * posterior.alpha)[active]
+    scores[active] -= gradient * variance / np.maximum(1 - tau * variance, 1e-12)
     return LeftOut(scores, float(tau @ variance))

@@ -27,6 +27,7 @@ GRAPHS = "L²", "L² of the leading components"
 # 2β times the prior's roughness per row. The evidence often dips between no smoothing and much,
 # so these two are tried, and the weaker only on the better graph.
 STRENGTHS = 1e4, 30.0
+UNSCALED = 1e-3  # the share of those strengths for a prior that may not widen
 AMPLITUDE_SD = 0.75  # of the log of the change in the scores' prior sd
 # The prior odds of no smoothing against each graph. The second throws most of the rows' detail
 # away, and needs strong evidence.
@@ -70,7 +71,11 @@ class Scores(NamedTuple):
         return cls(judged, joined, (gram.diagonal()[:n] - squared_norms(judged)).clip(0))
 
     def smoothed(self, M: np.ndarray, two_beta: float, degree: float) -> np.ndarray:
-        """The judged rows' covariance, for the roughness M. L's diagonal `degree` damps a bump."""
+        """The judged rows' covariance, for the roughness M.
+
+        A row's `own` part is a bump at that row alone. Once the row joins the graph, the bump's
+        roughness is its square times L's diagonal, for which `degree` stands.
+        """
         judged = times_root(self.judged, inverse_root(add_diagonal(two_beta * M, 1.0)))
         return add_diagonal(judged @ judged.T, self.own / (1 + two_beta * degree * self.own))
 
@@ -85,7 +90,8 @@ def laplacian_of(graph: str, X: Rows, n_neighbors: int) -> sparse.csr_array:
     """The published, normalised "L"; or one of GRAPHS, under which a flat cluster costs nothing."""
     if graph == "L":
         return knn_laplacian(X, n_neighbors)
-    return (root := _root_of(graph, X, n_neighbors)) @ root
+    root = _root_of(graph, X, n_neighbors)
+    return root @ root
 
 
 def choose_smoothing(
@@ -100,26 +106,32 @@ def choose_smoothing(
     """The smoothing of the highest evidence along a graph of the rows X, or None.
 
     `plain` is the judged rows' covariance without it, and `level` the intercept's prior variance.
-    With `rescale`, the prior may widen to make up for
-    the variance that smoothing takes; without, only gentler smoothing can be of use.
+    With `rescale`, the prior may widen to make up for the variance that smoothing takes; without,
+    only gentler smoothing can be of use.
     """
-    spread, graphs = AMPLITUDE_SD * rescale, {}
+    log_sd = AMPLITUDE_SD * rescale
     total = np.sum(squared_norms(scores.judged) + scores.own)
+    graphs = {}
     for name in GRAPHS[: 1 + (X.shape[1] > COMPONENTS)]:
         root = _root_of(name, X, n_neighbors)
-        if (M := (steps := root @ scores.joined).T @ steps).trace() > 1e-9 * total > 0:
+        steps = root @ scores.joined
+        M = steps.T @ steps
+        if M.trace() > 1e-9 * total > 0:
             graphs[name] = M, squared_norms(root).mean()
     if not graphs:
         return None
-    plain = plain - plain.mean(axis=0)  # as the smoothed scores are, or its constant would count
-    bar = evidence.of_amplitude(plain - plain.mean(axis=1, keepdims=True), level, 1.0, spread)[1]
+
+    # Centred as the smoothed scores are, or its constant would count.
+    plain = plain - plain.mean(axis=0)
+    plain -= plain.mean(axis=1, keepdims=True)
+    bar = evidence.of_amplitude(plain, level, 1.0, log_sd)[1]
 
     def tried(name: str, strength: float) -> tuple[float, Smoothing]:
         M, degree = graphs[name]
-        two_beta = strength / (1 if rescale else STRENGTHS[0] / 10) * X.shape[0] / M.trace()
+        two_beta = strength * (1 if rescale else UNSCALED) * X.shape[0] / M.trace()
         gram = scores.smoothed(M, two_beta, degree)
         start = np.sqrt(total / gram.trace()) if rescale else 1.0
-        gain, height = evidence.of_amplitude(gram, level, start, spread)
+        gain, height = evidence.of_amplitude(gram, level, start, log_sd)
         height -= np.log(ODDS_AGAINST[name])
         return height, Smoothing(name, float(two_beta / (2 * gain**2)), gain)
 

@@ -3,8 +3,10 @@
 It starts again from the kept rows only during the warm-up, or when its coordinates no longer suit
 the columns: a new level, a first gap, or a changed scale.
 
-`beta="auto"` acts on a first batch and during the warm-up, which goes on while it smooths. Its
-smoothing leaves few directions free, and a later batch would overwrite them all.
+`beta="auto"` smooths only such a start. The published rule shrinks what earlier labels taught again
+at each batch, which on most tables costs accuracy. So while labels are few, "auto" starts again
+from time to time, and asks of all the rows so far whether smoothing helps. While it does, every
+batch is a start: smoothing leaves few directions free, and one update would overwrite them all.
 """
 
 from dataclasses import dataclass, replace
@@ -17,7 +19,7 @@ from scipy import sparse
 from medppl.algebra.gaussian import Gaussian
 from medppl.ep.posteriors import ByClass, Posterior
 from medppl.features.basis import Basis
-from medppl.features.kernels import Linear, Rows
+from medppl.features.kernels import Linear, Rows, stack
 from medppl.likelihoods.calibration import Calibration
 from medppl.med.factors import PROBE_ROWS, Factors
 from medppl.med.posterior import MEDPosterior
@@ -35,6 +37,7 @@ KEPT_ROWS = 2_000
 KEPT_CELLS = 2**23
 LEAST_PER_CLASS = 20
 KEPT_FACTORS = 100  # batches
+RECONSIDERED = 1.2  # the growth in rows at which beta="auto" asks again
 FIXED = ("kernel", "gamma", "degree", "prior_sd", "intercept_sd", "standardize")
 
 
@@ -103,28 +106,47 @@ class Sequential(State):
     def _afresh(cls, inputs: Inputs, terms: Terms) -> tuple[Self, np.ndarray]:
         """One update of the prior on all kept rows, and their held-out probabilities."""
         memory = inputs.memory
+        options = inputs.options
+        is_early = memory.n_batches == 1 or memory.n_labels < options.warmup_rows
+        found = cls._from_prior(inputs, terms, options.beta if is_early else options.beta or 0.0)
+        if options.beta is not None or not found[0].graph:
+            return found
+        # The evidence chose that graph for the logistic model. MED's held-out scores must agree.
+        plain = cls._from_prior(inputs, terms, 0.0)
+        rows = np.arange(len(memory.kept.codes))
+        return max(plain, found, key=lambda each: np.log(each[1][rows, memory.kept.codes]).sum())
+
+    @classmethod
+    def _from_prior(
+        cls, inputs: Inputs, terms: Terms, beta: float | None
+    ) -> tuple[Self, np.ndarray]:
+        """`_afresh` at this β, where None leaves it to the evidence."""
+        memory = inputs.memory
         kept = memory.kept
         options = inputs.options
         columns = terms(kept.rows)
         sample, place = Sample.merged(columns, kept.codes, kept.weights, len(inputs.classes))
-        is_early = memory.n_batches == 1 or memory.n_labels < options.warmup_rows
-        asked = options if is_early else replace(options, beta=options.beta or 0.0)
-        features, prior, _ = inputs._replace(options=asked).chosen(terms, sample)
+        asked = inputs._replace(options=replace(options, beta=beta))
+        features, prior, _ = asked.chosen(terms, sample)
         if features.is_sparse:  # the basis is then built for each update
             sds = prior.sd[:-1] if terms.scaled else prior.sd[0]
             features = replace(features, basis=Basis.empty(Linear(sds), columns))
             prior = Prior(prior.mean[-1:], prior.sd[-1:])
         theta = Gaussian(prior.mean[:-1], np.diag(prior.sd[:-1]))
         priors = (MEDPosterior(theta, 0.0, prior.sd[-1]),) * inputs.n_scores
-        step = Step(inputs, features, priors, prior.amplitude, columns, kept.codes, prior.graph)
-        features, posteriors, held_out, optimism, _ = step.taken(
-            _copies(sample)[place] if features.basis else 1.0
+        originals = _originals(sample, place) if features.basis else np.arange(len(place))
+        distinct, position = np.unique(originals, return_inverse=True)
+        codes = kept.codes[distinct]
+        step = Step(
+            inputs, features, priors, prior.amplitude, columns[distinct], codes, prior.graph
         )
+        features, posteriors, held_out, optimism, _ = step.taken()
+        held_out = held_out[position]
         # Settings that were chosen without labels, or on one class, must not last.
         enough = memory.n_labels >= options.warmup_rows / 4 and np.count_nonzero(memory.counts) > 1
         is_settled = not options.warmup_rows or (memory.n_rows >= options.warmup_rows and enough)
         is_settled = is_settled and not (prior.graph and options.beta is None)
-        kept = kept._replace(optimism=optimism)
+        kept = kept._replace(optimism=optimism[position])
         state = cls(
             inputs=inputs._replace(
                 memory=memory.keeping(_latest(kept, bool(is_settled), options.warmup_rows))
@@ -162,6 +184,8 @@ class Sequential(State):
                     f"{name} has changed, but MED cannot undo the updates that it made under the "
                     "old value. Call fit to start afresh, or use BayesianSVC, which can."
                 )
+        if self._reconsiders_smoothing(inputs):
+            return self._afresh(inputs, inputs.terms(_standing_for(memory)))[0]
         is_due = memory.n_rows >= GROWTH * self.reviewed
         if is_due or terms.is_surprised(batch.rows):
             suited = inputs.terms(_standing_for(memory))
@@ -203,31 +227,50 @@ class Sequential(State):
         calibration = self._calibration_for(state, labelled, held_out, forecast)
         return replace(state, calibration=calibration)
 
+    def _reconsiders_smoothing(self, inputs: Inputs) -> bool:
+        """Whether labels are still few, and there are enough new rows to change "auto"'s answer."""
+        memory = inputs.memory
+        return (
+            inputs.options.beta is None
+            and memory.n_labels < inputs.options.warmup_rows
+            and memory.n_rows - memory.n_labels > memory.n_labels / 2
+            and memory.n_rows >= RECONSIDERED * self.reviewed
+        )
+
     def _calibration_for(
         self, new: Self, labelled: LabelledRows, held_out: np.ndarray, forecast: np.ndarray
     ) -> Calibration:
         """The calibration after a batch, given the leave-one-out scores of its labelled rows."""
+        kept = self.inputs.memory.kept
         # MED can change its scale at will, so old forecasts are rescaled.
-        some = self.inputs.memory.kept.rows[:: 1 + len(self.inputs.memory.kept.codes) // 64]
+        some = kept.rows[:: 1 + len(kept.codes) // 64]
         before, after = (np.linalg.norm(each.mean_scores(some)) for each in (self, new))
         growth = float(after / before) if before and after else 1.0
+        calibration = self.calibration.rescaled(growth)
         # A forecast is held out even from rows of the same subject, but says little of the new
         # model if this batch holds most of its labels.
         if len(labelled.codes) <= self.inputs.memory.n_labels:
             held_out = growth * forecast
-        return self.calibration.rescaled(growth).extended(
-            held_out, labelled.codes, labelled.weights
-        )
+        fresh = np.ones(len(held_out), dtype=bool)
+        if self.features.basis:  # a kernel has seen the answer to a copy of an earlier row
+            columns = new.features.terms(stack([kept.rows, labelled.rows]))
+            codes = np.append(kept.codes, labelled.codes)
+            merged = Sample.merged(columns, codes, np.ones(len(codes)), len(self.classes))
+            fresh = _originals(*merged)[len(kept.codes) :] >= len(kept.codes)
+        return calibration.extended(held_out[fresh], labelled.codes[fresh], labelled.weights[fresh])
 
 
-def _copies(sample: Sample) -> np.ndarray:
-    """How many rows leave with each one when it is held out.
+def _originals(sample: Sample, place: np.ndarray) -> np.ndarray:
+    """For each row, the first row that it is a copy of, or else itself.
 
-    Equal rows are copies of one if their labels all agree, unless they are common enough to be a
-    pattern of discrete columns.
+    A copy repeats a constraint and is no new evidence, but a kernel would fit it as if it were.
+    Equal rows are copies if their labels all agree, unless they are common enough to be a pattern
+    of discrete columns.
     """
-    alone = np.bincount(sample.group)[sample.group] == 1
-    return np.where(alone & (sample.weights < sample.weights.sum() / 20), sample.weights, 1.0)
+    agree = np.bincount(sample.group)[sample.group] == 1
+    is_copy = agree & (sample.weights < sample.weights.sum() / 20)
+    first = np.unique(place, return_index=True)[1]
+    return np.where(is_copy[place], first[place], np.arange(len(place)))
 
 
 def _standing_for(memory: Memory) -> np.ndarray:

@@ -29,7 +29,7 @@ WIDE_TOLERANCE = 1e-2  # of the margin; the update within the basis goes on from
 
 
 class Updated(NamedTuple):
-    """For each score: a posterior, the rows' held-out scores and optimism, and their leverages' sum."""
+    """Each score's posterior, held-out scores, optimism, and sum of the rows' leverages."""
 
     features: FeatureMap
     posteriors: tuple[MEDPosterior, ...]
@@ -92,8 +92,8 @@ class Step:
         means = np.pad(step._means, ((0, 0), (0, features.rank - step.features.rank)))
         return step._in(features, means, root)
 
-    def taken(self, copies: np.ndarray | float = 1.0) -> Updated:
-        """The update. When a row is held out, so many `copies` of it leave."""
+    def taken(self) -> Updated:
+        """The update."""
         n = len(self.codes)
         options = self.inputs.options
         y = signs(self.codes, len(self.inputs.classes))
@@ -110,7 +110,7 @@ class Step:
         batch = Batch(X, np.arange(len(X)) < n, laplacian, centred=True)
         found = update_each(list(step.priors), batch, y, options.C, beta, margin=options.margin)
 
-        left_out = [leave_one_out(each, copies, wide) for each in found]
+        left_out = [leave_one_out(each, wide) for each in found]
         held_out = np.column_stack([each.scores for each in left_out])
         fitted = np.column_stack([batch.X_labelled @ each.mean + each.intercept for each in found])
         degrees_of_freedom = np.array([each.degrees_of_freedom for each in left_out])
