@@ -6,10 +6,12 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from medppl import datasets, models, plots
     from medppl.adaptation.adapt import adapt
+    from medppl.derivations.conditionals import validate_conditionals
+    from medppl.derivations.updates import validate_update
+    from medppl.derivations.validation import validate_model
     from medppl.estimators.classifiers import BayesianSVC, MEDClassifier
     from medppl.estimators.comparison import compare
     from medppl.features.graph import knn_laplacian
-    from medppl.inference.claims import validate_model
     from medppl.inference.sampling import get_model, sample
     from medppl.inference.user_models import sample_model
     from medppl.inference.validation import validate
@@ -38,7 +40,9 @@ __all__ = [
     "sample_model",
     "update",
     "validate",
+    "validate_conditionals",
     "validate_model",
+    "validate_update",
 ]
 
 # Names load on first use, so that the closed forms never pay for JAX, ArviZ or scikit-learn.
@@ -58,7 +62,9 @@ _HOMES = {
     "sample_model": "inference.user_models",
     "update": "med.update",
     "validate": "inference.validation",
-    "validate_model": "inference.claims",
+    "validate_conditionals": "derivations.conditionals",
+    "validate_model": "derivations.validation",
+    "validate_update": "derivations.updates",
 }
 
 

@@ -30,7 +30,8 @@ class Gaps:
     batches: int
 
     def __add__(self, other: Gaps) -> Gaps:
-        gaps, errors = np.append(self.gaps, other.gaps), np.append(self.errors, other.errors)
+        gaps = np.append(self.gaps, other.gaps)
+        errors = np.append(self.errors, other.errors)
         return Gaps([*self.labels, *other.labels], gaps, errors, self.batches)
 
 
@@ -53,11 +54,13 @@ def tails(labels: Sequence[str], values: np.ndarray, claim_draws: float = np.inf
 
     That is the error that a mean and an sd would cause, were each out by this much.
     """
-    found, least = [], 1 / values[..., 0].size
+    found = []
+    least = 1 / values[..., 0].size
     for level in TAILS:
         at = [f"{label}, {level:.0%} quantile" for label in labels]
         below = means(at, 1.0 * (values < ndtri(level)), claim_draws)
-        reached, size = ndtri(below.gaps.clip(least, 1 - least)), 1 + abs(ndtri(level))
+        reached = ndtri(below.gaps.clip(least, 1 - least))
+        size = 1 + abs(ndtri(level))
         errors = np.maximum(below.errors, least) * np.sqrt(2 * np.pi) * np.exp(reached**2 / 2)
         found.append(Gaps(at, (reached - ndtri(level)) / size, errors / size, below.batches))
     return sum(found[1:], found[0])
@@ -70,7 +73,8 @@ def correlations(
     batches = _batches(values)
     i, j = np.triu_indices(len(labels), k=1)
     products = (batches.swapaxes(1, 2) @ batches)[:, i, j] / batches.shape[1]
-    gaps, variance = products.mean(axis=0), products.var(axis=0, ddof=1) / len(products)
+    gaps = products.mean(axis=0)
+    variance = products.var(axis=0, ddof=1) / len(products)
     if claimed is not None:
         gaps -= (claimed.T @ claimed)[i, j] / len(claimed)
         variance += ((claimed**2).T @ claimed**2)[i, j] / len(claimed) ** 2
@@ -96,15 +100,22 @@ def directions(
     return labels, centred @ np.linalg.solve(root.T, axes)
 
 
+def critical(gaps: Gaps, level: float, count: int) -> float:
+    """The standard errors at which a gap fails, with `level` shared among `count` comparisons."""
+    return float(-stdtrit(gaps.batches - 1, level / (2 * count)))
+
+
 def judged(found: dict[str, Gaps], level: float, tolerance: float | None = None) -> list[Check]:
     """Each family's worst gap: in standard errors, or against `tolerance` plus those errors."""
-    rows, count = [], sum(len(each.labels) for each in found.values())
+    rows = []
+    count = sum(len(each.labels) for each in found.values())
     for name, each in found.items():
-        critical = -stdtrit(each.batches - 1, level / (2 * count))
-        gaps, limits = np.abs(each.gaps), (tolerance or 0) + critical * each.errors
+        gaps = np.abs(each.gaps)
+        limits = (tolerance or 0) + critical(each, level, count) * each.errors
         worst = int(np.argmax(gaps / limits))
         scale, unit = (each.errors[worst], "MCSE") if tolerance is None else (1, "sd")
-        gap, limit = gaps[worst] / scale, limits[worst] / scale
+        gap = gaps[worst] / scale
+        limit = limits[worst] / scale
         rows.append(Check(name, "mcmc", gap, limit, unit, gap <= limit, each.labels[worst]))
     return rows
 

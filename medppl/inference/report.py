@@ -1,9 +1,10 @@
-"""The result of `validate` and `validate_model`, for a terminal and for a notebook."""
+"""The result of any validation, for a terminal and for a notebook."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from html import escape
-from typing import NamedTuple
+from operator import attrgetter
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -11,6 +12,8 @@ import pandas as pd
 from medppl.inference.containers import InferenceData
 from medppl.inference.nuts import Draws
 
+CURVE_GRID = np.linspace(-8, 8, 401)  # in a claim's sds from its centre
+UNDECIDED = "no check could decide; see the hints"
 MEANINGS = {
     "passed": "the closed form meets every check",
     "failed": "see the rows that did not pass",
@@ -19,7 +22,9 @@ MEANINGS = {
 
 
 class Check(NamedTuple):
-    """A row of the report. `kind` is "exact", "mcmc" or "chains"."""
+    """A row of the report. `kind` is "exact", "mcmc" or "chains", or "undecided" for an exact
+    check that could not be made.
+    """
 
     check: str
     kind: str
@@ -37,12 +42,14 @@ class Check(NamedTuple):
 class Marginals(NamedTuple):
     """For plots: NUTS's draws (draw, quantity), from the claim's centre and in its sds.
 
-    `claimed` has the claim's own draws on that scale, unless it is Gaussian.
+    `claimed` has the claim's own draws on that scale, unless it is Gaussian. `curves` has its
+    densities on CURVE_GRID, which are NaN for a quantity whose density has no formula.
     """
 
     names: Sequence[str]
     sampled: np.ndarray
     claimed: np.ndarray | None = None
+    curves: np.ndarray | None = None
 
 
 class Findings(NamedTuple):
@@ -55,11 +62,17 @@ class Findings(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Report:
+class Report(str):
     """`table` has a row per check: its worst `value`, the `limit` on it, and `where` it arose.
 
     `covered` says what was checked, and `hints` point to the likely mistake. `idata` holds the NUTS
     draws. `log_evidence` is log p(data), where a user's claim passed the density test in full.
+
+    Of a user's claim, `corrected` has the true value of each wrong parameter, by site. Those of a
+    conditional are at `state`, and those of an update for the data `observed`. `distance` says how
+    far an approximation is from the posterior.
+
+    A report is also its own text. pytest cuts short any other message of a failed assertion.
     """
 
     table: pd.DataFrame
@@ -68,6 +81,18 @@ class Report:
     idata: InferenceData | None = None
     marginals: Mapping[Hashable, Marginals] = field(default_factory=dict)
     log_evidence: float | None = None
+    corrected: dict[str, dict[str, Any]] = field(default_factory=dict)
+    state: dict[str, Any] = field(default_factory=dict)
+    observed: dict[str, Any] = field(default_factory=dict)
+    distance: dict[str, float] = field(default_factory=dict)
+
+    def __new__(cls, *arguments: Any, **named: Any) -> Self:
+        draft = super().__new__(cls)
+        cls.__init__(draft, *arguments, **named)
+        return super().__new__(cls, repr(draft))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), tuple(getattr(self, each.name) for each in fields(self))
 
     @property
     def status(self) -> str:
@@ -75,7 +100,7 @@ class Report:
         failing: dict[Hashable, set[str]] = {}
         for place, kind in self.table.loc[~self.table["passed"], "kind"].items():
             failing.setdefault(place[0] if isinstance(place, tuple) else None, set()).add(kind)
-        if any("exact" in each or "chains" not in each for each in failing.values()):
+        if any("exact" in each or each - {"undecided"} == {"mcmc"} for each in failing.values()):
             return "failed"
         return "inconclusive" if failing else "passed"
 
@@ -96,8 +121,12 @@ class Report:
         return f"<p>{text}</p>{self._shown().to_html(float_format=_short)}"
 
     def _lines(self) -> list[str]:
-        lines = [f"Validation {self.status}: {MEANINGS[self.status]}.", f"Covered: {self.covered}"]
+        is_undecided = self.status == "inconclusive" and "undecided" in set(self.table["kind"])
+        meaning = UNDECIDED if is_undecided else MEANINGS[self.status]
+        lines = [f"Validation {self.status}: {meaning}.", f"Covered: {self.covered}"]
         lines += [f"Hint: {hint}" for hint in self.hints]
+        for title, values in ("Observed", self.observed), ("State", self.state):
+            lines += [f"{title}: {name} = {_listed(value)}" for name, value in values.items()]
         if len(self._shown()) < len(self.table):
             lines += [f"Each check is shown at its worst; `table` has all {len(self.table)} rows."]
         return lines
@@ -119,6 +148,16 @@ def table_of(parts: Mapping[Hashable, Sequence[Check]], level: str = "") -> pd.D
     """The checks of one part; or of several, under an index `level` such as "class"."""
     tables = [pd.DataFrame(checks).set_index("check") for checks in parts.values()]
     return pd.concat(tables, keys=list(parts), names=[level]) if level else tables[0]
+
+
+def worst_rows(rows: Sequence[Check]) -> list[Check]:
+    """Each check's row of greatest value, among many runs of it."""
+    names = dict.fromkeys(row.check for row in rows)
+    return [max((row for row in rows if row.check == n), key=attrgetter("value")) for n in names]
+
+
+def _listed(value: Any) -> str:
+    return np.array2string(np.asarray(value), 100, separator=", ", threshold=100)
 
 
 def _short(value: float) -> str:

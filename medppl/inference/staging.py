@@ -17,7 +17,11 @@ UNOPTIMISED: dict[str, Any] = {"xla_backend_optimization_level": 0}
 
 
 def compiled_by_row(
-    function: Callable[..., Any], rows: Any, *shared: Any, side_by_side: bool = False
+    function: Callable[..., Any],
+    rows: Any,
+    *shared: Any,
+    side_by_side: bool = False,
+    optimised: bool = False,
 ) -> Callable[..., Any]:
     """`function(row, *shared)` along the first axis of arrays shaped like `rows`, in NumPy arrays.
 
@@ -33,9 +37,9 @@ def compiled_by_row(
                 return jax.vmap(lambda row: traced(row, *shared))(rows)
             return jax.lax.map(lambda row: traced(row, *shared), rows)
 
-        return jax.jit(mapped).lower(rows, *shared).compile(UNOPTIMISED)
+        return jax.jit(mapped).lower(rows, *shared).compile({} if optimised else UNOPTIMISED)
 
-    executable = _in_float64(build)
+    executable = in_float64(build)
 
     def call(*arguments: Any) -> Any:
         with jax.enable_x64(True):
@@ -46,10 +50,10 @@ def compiled_by_row(
 
 def result_shapes(function: Callable[..., Any], *examples: Any) -> Any:
     """The shapes and types of `function`'s results, found without computing them."""
-    return _in_float64(lambda: _traced(function, examples).out_info)
+    return in_float64(lambda: _traced(function, examples).out_info)
 
 
-def _in_float64[T](work: Callable[[], T]) -> T:
+def in_float64[T](work: Callable[[], T]) -> T:
     """The result of `work`, with any float32 traces that are in its way dropped.
 
     JAX remembers the precision that it gave a NumPy array for as long as a trace holds it, and
@@ -58,7 +62,7 @@ def _in_float64[T](work: Callable[[], T]) -> T:
     with jax.enable_x64(True):
         try:
             return work()
-        except (TypeError, ValueError) as error:
+        except (TypeError, ValueError, jax.errors.JaxRuntimeError) as error:
             if not re.search(r"(f|i|float|int)32", str(error)):
                 raise
         jax.clear_caches()

@@ -6,10 +6,11 @@ import numpy as np
 from matplotlib.axes import Axes
 from scipy.stats import norm
 
-from medppl.inference.report import Marginals, Report
+from medppl.inference.report import CURVE_GRID, Marginals, Report
 from medppl.plots.style import BLUE, VERMILION, axes, finish, literal
 
-SMALLEST_SHOWN, LARGEST_SHOWN = 1e-3, 1e12
+SMALLEST_SHOWN = 1e-3
+LARGEST_SHOWN = 1e12
 
 
 def densities(report: Report, *, count: int = 6, label: Any = None, ax: Axes | None = None) -> Axes:
@@ -29,18 +30,22 @@ def densities(report: Report, *, count: int = 6, label: Any = None, ax: Axes | N
     worst = np.argsort(-_misfit(shown))[:count]
     low, high = np.quantile(shown.sampled[:, worst], [0.002, 0.998], axis=0)
     edges = np.linspace(min(low.min(), -4), max(high.max(), 4), 61)
-    middles, smooth = (edges[1:] + edges[:-1]) / 2, np.linspace(edges[0], edges[-1], 400)
 
     def heights(draws: np.ndarray) -> np.ndarray:
         return np.histogram(draws, edges)[0] / (len(draws) * (edges[1] - edges[0]))
 
     ax = axes(ax)
     for row, j in enumerate(worst[::-1]):
-        x, curve = smooth, norm.pdf(smooth)
-        if shown.claimed is not None:
-            x, curve = middles, heights(shown.claimed[:, j])
-        bars, first = heights(shown.sampled[:, j]), row == 0
-        scale = 0.85 / max(bars.max(), curve.max())
+        x = CURVE_GRID[(edges[0] <= CURVE_GRID) & (edges[-1] >= CURVE_GRID)]
+        curve = norm.pdf(x)
+        if shown.curves is not None:
+            curve = np.interp(x, CURVE_GRID, shown.curves[:, j])
+        if shown.claimed is not None and (shown.curves is None or np.isnan(curve).all()):
+            x = (edges[1:] + edges[:-1]) / 2
+            curve = heights(shown.claimed[:, j])
+        bars = heights(shown.sampled[:, j])
+        first = row == 0
+        scale = 0.85 / max(bars.max(), curve[np.isfinite(curve)].max())
         shading: dict[str, Any] = {"fill": True, "color": BLUE, "alpha": 0.45}
         ax.stairs(row + scale * bars, edges, baseline=row, label="NUTS" * first, **shading)
         ax.plot(x, row + scale * curve, color="black", lw=1, label="closed form" * first)
@@ -61,10 +66,11 @@ def _misfit(marginals: Marginals) -> np.ndarray:
 
 def errors(report: Report, *, ax: Axes | None = None) -> Axes:
     """Each check's worst error as a multiple of its limit, over all classes or updates."""
-    table = report.table[report.table["kind"] != "chains"]
+    table = report.table[report.table["kind"].isin(["exact", "mcmc"])]
     ratios = (table["value"] / table["limit"]).fillna(np.inf).where(table["value"] != 0, 0)
     ratios = ratios.groupby("check", sort=False).max()[::-1]
-    shown, rows = ratios.clip(SMALLEST_SHOWN, LARGEST_SHOWN).to_numpy(), np.arange(len(ratios))
+    shown = ratios.clip(SMALLEST_SHOWN, LARGEST_SHOWN).to_numpy()
+    rows = np.arange(len(ratios))
 
     ax = axes(ax)
     for chosen, name, marker, colour in (

@@ -1,0 +1,1 @@
+"""Checks of anyone's closed form against its NumPyro model."""
