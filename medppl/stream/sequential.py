@@ -184,9 +184,13 @@ class Sequential(State):
                     f"{name} has changed, but MED cannot undo the updates that it made under the "
                     "old value. Call fit to start afresh, or use BayesianSVC, which can."
                 )
-        if self._reconsiders_smoothing(inputs):
-            return self._afresh(inputs, inputs.terms(_standing_for(memory)))[0]
         is_due = memory.n_rows >= GROWTH * self.reviewed
+        if self._reconsiders_smoothing(inputs):
+            restarted = self._afresh(inputs, inputs.terms(_standing_for(memory)))[0]
+            # A kernel has a width and relevances, which more labels have now chosen better.
+            if restarted.graph or options.kernel != "linear":
+                return restarted
+            is_due = True
         if is_due or terms.is_surprised(batch.rows):
             suited = inputs.terms(_standing_for(memory))
             renewed = terms.renewed(suited)
