@@ -7,6 +7,8 @@ import numpy as np
 
 from medppl.features.kernels import Rows
 from medppl.likelihoods.base import ScoreMoments
+from medppl.likelihoods.choice import likelihood_for
+from medppl.likelihoods.hinge import Hinge
 from medppl.stream.state import HeldOutRows, State
 from medppl.terms.strays import find_strays
 
@@ -42,31 +44,30 @@ class Source(NamedTuple):
         return self.state.features(rows)
 
     def mean_log_odds(self, rows: Rows) -> np.ndarray:
-        return self._to_log_odds(self.state.mean_scores(rows))
+        return self.state.mean_log_odds(self.state.mean_scores(rows))
 
     def mean_weights(self) -> np.ndarray:
         """The W for which φ(x) W is the mean log odds."""
         weights = self.state.posterior.mean.T
-        at_zero = self._to_log_odds(np.zeros_like(weights[:1]))
-        slopes = self._to_log_odds(weights[:-1]) - at_zero
-        return np.vstack([slopes, self._to_log_odds(weights[-1:])])
+        at_zero = self.state.mean_log_odds(np.zeros_like(weights[:1]))
+        slopes = self.state.mean_log_odds(weights[:-1]) - at_zero
+        return np.vstack([slopes, self.state.mean_log_odds(weights[-1:])])
 
     def log_odds(self, rows: Rows, rescaled: Callable[[Rows], Rows]) -> tuple[ScoreMoments, Rows]:
         """The distribution of the log odds, and φ, once the terms' coordinates are `rescaled`."""
         coordinates = rescaled(self.state.features.terms(rows))
         features, missed = self.state.seen(rows, coordinates)
         scores = self.state.posterior.scores(features).widened(missed)
-        return self.state.log_odds(scores), features
+        return self.state.likelihood.log_odds(scores), features
 
     def probabilities(self, log_odds: ScoreMoments) -> tuple[np.ndarray, np.ndarray]:
         """The mean probabilities, and the factor by which uncertainty damps a change of log odds.
 
         The factor is the probit approximation's 1 / √(1 + πσ²/8) (MacKay, 1992).
         """
-        if self.state.calibration:
-            return self.state.calibration.chances(log_odds.mean), np.ones(1)
+        likelihood = self.state.likelihood
+        if isinstance(likelihood, Hinge) and likelihood.calibration:
+            return likelihood.calibration.chances(log_odds.mean), np.ones(1)
+        link = likelihood_for("logistic", 1.0, len(self.state.classes))
         variance = log_odds.contrasts()[1].mean(axis=1, keepdims=True)
-        return self.state.link.probabilities(log_odds), (1 + np.pi / 8 * variance) ** -0.5
-
-    def _to_log_odds(self, scores: np.ndarray) -> np.ndarray:
-        return self.state.log_odds(ScoreMoments(scores, np.zeros_like(scores))).mean
+        return link.probabilities(log_odds), (1 + np.pi / 8 * variance) ** -0.5

@@ -1,10 +1,8 @@
 """What the two classifiers share, which is everything but the update rule."""
 
-import operator
 import threading
 import warnings
 from abc import abstractmethod
-from collections.abc import Mapping
 from numbers import Integral
 from os import PathLike
 from typing import Any, ClassVar, Self
@@ -17,10 +15,11 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils import check_random_state
 
 from medppl import checks, progress
-from medppl.estimators import summaries
+from medppl.estimators import effects, summaries
 from medppl.estimators.predictor import Predictor, read_weights
 from medppl.features.kernels import Rows, dense
 from medppl.likelihoods.base import ScoreMoments
+from medppl.likelihoods.hinge import Hinge
 from medppl.settings.options import Options
 from medppl.storage import files
 from medppl.stream import history
@@ -34,9 +33,8 @@ from medppl.terms.building import with_declared_levels
 from medppl.terms.gaps import GapFlags
 from medppl.terms.numbers import FarSlopes
 
-# These are outside the estimator, so that it pickles, and a refused batch leaves it as it was.
+# This is outside the estimator, so that it pickles, and a refused batch leaves it as it was.
 _LOCKS: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
-_CHECKED: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
 
 class StreamingClassifier(Predictor, ClassifierMixin, BaseEstimator):
@@ -67,7 +65,7 @@ class StreamingClassifier(Predictor, ClassifierMixin, BaseEstimator):
 
     @property
     def stray_cells_(self) -> pd.DataFrame:
-        """The `row`, `column` and `value` of each kept, labelled cell that is taken as missing."""
+        """The `row`, `column` and `value` of each kept, labelled cell far beyond the others."""
         return summaries.stray_cells(self.state_)
 
     @property
@@ -99,22 +97,27 @@ class StreamingClassifier(Predictor, ClassifierMixin, BaseEstimator):
         """The mean intercepts that go with `coef_`."""
         return self._linear_weights()[:, -1]
 
-    def summary(self, level: float = 0.95) -> pd.DataFrame:
-        """Each effect in log odds, per unit or by level, with its sd and central interval.
+    def summary(self, level: float = 0.95, event: Any = None) -> pd.DataFrame:
+        """Each effect in log odds, per unit or against the first level, with its sd and interval.
 
-        Past two classes, an effect is measured from its average over the classes. A kernel model
-        has no single effect for a column, and gives its `relevance`: the sd of the part of the log
-        odds that depends on it.
+        The intercept follows, and then each pooled or smooth term's sd and its parts. The log odds
+        are those of `event` against the first of the other classes, in y's declared order if it has
+        one. By default they are those of every class but the first.
+
+        A kernel model has no single effect for a column, and gives its `relevance`: the sd of the
+        part of the log odds that depends on it.
         """
         tails = checks.tails(level)
         if self.state_.inputs.options.kernel != "linear":
-            return summaries.relevances(self.state_, tails)
+            return summaries.relevances(self.state_, tails, event)
         self._need_likelihood("Intervals for effects")
-        return summaries.effects(self.state_, tails)
+        return effects.effects(self.state_, tails, event)
 
     def _read(self, X: Any) -> Rows:
-        state, rows = self.state_, super()._read(X)
-        if far := state.features.terms.far_columns(rows):
+        state = self.state_
+        rows = super()._read(X)
+        far = state.features.terms.far_columns(rows)
+        if far:
             warnings.warn(
                 f"Column {state.schema.label(far[0])!r} has cells over a hundred times farther out "
                 "than any in training. They are taken at face value: make them NaN if wrong.",
@@ -124,10 +127,8 @@ class StreamingClassifier(Predictor, ClassifierMixin, BaseEstimator):
 
     def _decisions(self, rows: Rows) -> np.ndarray:
         state = self.state_
-        if state.calibration:
-            return state.calibration.decisions(state.mean_scores(rows))
-        if len(state.classes) == 2:
-            return state.mean_scores(rows)
+        if not state.likelihood.ties_scores:
+            return state.likelihood.decisions(state.mean_scores(rows))
         return np.log(state.probabilities(rows))  # the mean scores can rank close classes otherwise
 
     def _latent(self, rows: Rows) -> ScoreMoments:
@@ -137,8 +138,7 @@ class StreamingClassifier(Predictor, ClassifierMixin, BaseEstimator):
         return self.state_.probabilities(rows)
 
     def _quantiles(self, rows: Rows, levels: list[float]) -> np.ndarray:
-        state = self.state_
-        return state.link.quantiles(state.log_odds(state.scores(rows)), levels)
+        return self.state_.probability_quantiles(rows, levels)
 
     def _in_coef(self) -> np.ndarray:
         """The effects but for gaps and far cells: selectors read `coef_` as one weight a column."""
@@ -151,9 +151,10 @@ class StreamingClassifier(Predictor, ClassifierMixin, BaseEstimator):
         if state.features.basis:
             raise AttributeError("coef_ and intercept_ exist only for a model without a basis.")
         weights = state.features.terms.in_user_units(state.posterior.mean, state.schema)
-        if state.calibration:
-            weights = state.calibration.mixing.T @ weights
-            weights[:, -1] += state.calibration.offset
+        likelihood = state.likelihood
+        if isinstance(likelihood, Hinge) and likelihood.calibration:
+            weights = likelihood.calibration.mixing.T @ weights
+            weights[:, -1] += likelihood.calibration.offset
         return weights
 
     def _learn(self, X: Any, y: Any, classes: Any, sample_weight: Any, afresh: bool) -> Self:
@@ -164,7 +165,8 @@ class StreamingClassifier(Predictor, ClassifierMixin, BaseEstimator):
                 new = self._rule.started(inputs, batch)
             else:
                 new = old.advanced(inputs, batch) if len(batch.codes) else old
-            if notice := summaries.new_strays(old, new):
+            notice = summaries.new_strays(old, new)
+            if notice:
                 warnings.warn(notice, stacklevel=3)
             self._state = new
         return self
@@ -173,7 +175,7 @@ class StreamingClassifier(Predictor, ClassifierMixin, BaseEstimator):
         self, old: State | None, X: Any, y: Any, classes: Any, sample_weight: Any
     ) -> tuple[Inputs, Arrivals]:
         """The batch as arrays, and the context with its new levels and classes."""
-        options = self._latest_options(old)
+        options = self._options(self._seed(old))
         schema, rows = (old.schema if old else Schema.of(X)).extended(X)
         schema = with_declared_levels(schema, options.priors) if options.priors else schema
         codes, found = labels.labels_of(X, rows.shape[0], y, self.unlabeled)
@@ -195,7 +197,8 @@ class StreamingClassifier(Predictor, ClassifierMixin, BaseEstimator):
         # The first batch decides whether the rows are kept sparse.
         first = old.inputs.memory.unlabelled if old else rows
         if sparse.issparse(first) and (old or schema.width > options.widest):
-            checks.finite("X", rows := sparse.csr_array(rows))
+            rows = sparse.csr_array(rows)
+            checks.finite("X", rows)
         else:
             checks.fits("A dense X", rows.shape, "Pass it to partial_fit in batches.")
             rows = dense(rows)
@@ -206,18 +209,6 @@ class StreamingClassifier(Predictor, ClassifierMixin, BaseEstimator):
         order = old.inputs.class_order if old else ()
         order = order or tuple(labels.declared_order(y) or named or ())
         return Inputs(schema, known, declared, options, memory, order), batch
-
-    def _latest_options(self, old: State | None) -> Options:
-        """The last batch's if every parameter is as it was: checks would slow a single row."""
-        given = [value for name, value in vars(self).items() if name != "_state"]
-        before, options = _CHECKED.get(self, ((), None))
-        is_same = len(given) == len(before) and all(map(operator.is_, given, before, strict=False))
-        if old and is_same and options is old.inputs.options:
-            return options
-        options = self._options(self._seed(old))
-        if not any(isinstance(value, Mapping) for value in given):  # which may change in place
-            _CHECKED[self] = given, options
-        return options
 
     def _seed(self, old: State | None) -> int:
         """A generator is drawn from once, when the stream starts. None stands for 0."""

@@ -113,7 +113,10 @@ class BayesianSVC(StreamingClassifier):
         self.progress = progress
 
     def fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
-        """Start afresh. y may have missing labels, and a weight counts as copies of its row."""
+        """Start afresh. y may have missing labels.
+
+        Whole-number weights are counts of their rows, and any others are sampling weights.
+        """
         return self._learn(X, y, classes, sample_weight, afresh=True)
 
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
@@ -131,8 +134,8 @@ class BayesianSVC(StreamingClassifier):
         """EP's log P(labels | rows), at the settings in use."""
         self._need_likelihood("The evidence and comparisons")
         assert isinstance(self.state_, Conditioned)
-        info = self.state_.review[1]
-        return info.log_evidence if info else 0.0
+        fit = self.state_.review.fit
+        return fit.log_evidence if fit else 0.0
 
     def _options(self, seed: int) -> Options:
         margin = checks.choice("margin", self.margin, ("logistic", "exponential"))

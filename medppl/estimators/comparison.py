@@ -82,7 +82,8 @@ def _held_out(name: Any, clf: Any) -> ScoredRows:
     clf._need_likelihood("Comparisons")
     state = clf.state_
     assert isinstance(state, Conditioned)
-    evidence, info = state.review
+    evidence = state.review.kept
+    info = state.review.fit
     memory = state.inputs.memory
     kept = memory.kept
     if not info or len(kept.codes) < memory.n_labels or state.inputs.options.forgetting != 0:

@@ -116,7 +116,7 @@ class Predictor(ABC):
         return self.state_.schema.read(X)
 
     def _need_likelihood(self, what: str) -> None:
-        if self.state_.calibration:
+        if not self.state_.likelihood.is_likelihood:
             raise NoLikelihoodError(
                 f"{what} need a likelihood, which neither MED nor the hinge has. Use BayesianSVC "
                 'with its default, margin="logistic".'

@@ -1,44 +1,23 @@
-"""A fitted model in the user's terms: its effects, relevances, settings and stray cells."""
+"""A fitted model in the user's terms: its relevances, settings and stray cells."""
 
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import sparse
-from scipy.special import ndtri
 
-from medppl.algebra.linalg import row_blocks
+from medppl.estimators.effects import ClassContrasts, Summary, captioned, described
 from medppl.features.kernels import RBF, Polynomial, Rows, Sum, dense, stack
-from medppl.likelihoods.base import ScoreMoments
 from medppl.settings.sample import spread_out
 from medppl.stream.state import State
-from medppl.tables.labels import as_list
 
 SHUFFLED_ROWS = 300
 
 
-def effects(state: State, tails: list[float]) -> pd.DataFrame:
-    """A linear model's effects, and its intercept: the log odds where every column is zero."""
-    features, terms = state.features, state.features.terms
-    names, units, _ = terms.effects(state.schema)
-    rows = sparse.vstack([units, sparse.csr_array(terms.origin[None])], format="csr")
-    parts = []
-    for block in row_blocks(rows.shape[0], 1 if features.is_sparse else features.rank):
-        columns = rows[block] if terms.is_sparse else dense(rows[block])
-        has_one = np.arange(rows.shape[0])[block] == len(names)
-        picks = features.of_encoded(columns, has_one[:, None] * 1.0)
-        missed = state.detail(features.outside_basis(columns, picks))
-        parts.append(_described(state, state.moments.scores(picks).widened(missed), tails))
-    values = np.concatenate(parts, axis=1)
-    values[:, np.flatnonzero(abs(units).sum(axis=1) == 0)] = (
-        np.nan
-    )  # a column that has never varied
-    return _by_class(state, values, [*names, "intercept"])
-
-
 def column_relevances(state: State) -> np.ndarray:
     """How far the log odds move when each column is shuffled among the rows."""
-    features, memory, width = state.features, state.inputs.memory, state.schema.width
+    features = state.features
+    memory = state.inputs.memory
+    width = state.schema.width
     if width > state.inputs.options.widest:
         raise ValueError(f"{width:,} columns are too many to shuffle one by one. Raise max_rank.")
     rows = stack([memory.kept.rows, memory.unlabelled])
@@ -46,16 +25,16 @@ def column_relevances(state: State) -> np.ndarray:
     rows = dense(rows[spread_out(rows.shape[0])[:count]])
 
     def log_odds(X: Rows) -> np.ndarray:
-        scores = state.mean_scores(X)
-        found = state.log_odds(ScoreMoments(scores, 0 * scores)).mean
+        found = state.mean_log_odds(state.mean_scores(X))
         return found - found.mean(axis=1, keepdims=True) if found.shape[1] > 1 else found
 
-    plain, other = log_odds(rows), np.random.default_rng(0).permutation(rows)
+    plain = log_odds(rows)
+    other = np.random.default_rng(0).permutation(rows)
     moves = (log_odds(np.where(np.arange(width) == j, other, rows)) - plain for j in range(width))
     return np.array([np.sqrt(np.mean(each**2) / 2) for each in moves])
 
 
-def relevances(state: State, tails: list[float]) -> pd.DataFrame:
+def relevances(state: State, tails: list[float], event: Any) -> pd.DataFrame:
     """A kernel model's columns by their relevance.
 
     A column with a prior of its own is linear, and has its effect too.
@@ -63,22 +42,29 @@ def relevances(state: State, tails: list[float]) -> pd.DataFrame:
     features = state.features
     names = [state.schema.label(j) for j in range(state.schema.width)]
     table = pd.DataFrame({"relevance": column_relevances(state)}, names)
-    if len(own := features.explicit):
-        effects, units, _ = features.terms.effects(state.schema)
-        shown = np.flatnonzero(abs(units[:, own]).sum(axis=1))
-        picks = np.pad(units[shown][:, own].toarray(), ((0, 0), (0, features.rank + 1 - len(own))))
-        labels = [effects[i] for i in shown]
-        linear = _by_class(state, _described(state, state.moments.scores(picks), tails), labels)
-        if isinstance(linear.index, pd.MultiIndex):
-            linear.index = pd.Index([f"{name} for {label}" for label, name in linear.index])
-        table = pd.concat([table, linear], axis=1)
-    return table
+    contrasts = ClassContrasts.of(state, event)
+    if len(features.explicit) == 0:
+        return table
+    effects, matrix, _ = features.terms.effects(state.schema)
+    shown = np.flatnonzero(abs(matrix[:, features.explicit]).sum(axis=1))
+    picks = matrix[shown][:, features.explicit].toarray()
+    picks = np.pad(picks, ((0, 0), (0, features.rank + 1 - len(features.explicit))))
+    values = described(state, picks, contrasts, tails)
+    linear = captioned(state, values, [effects[i] for i in shown], contrasts)
+    if isinstance(linear.index, pd.MultiIndex):
+        linear.index = pd.Index([f"{name} for {label}" for label, name in linear.index])
+    both = Summary(pd.concat([table, linear], axis=1))
+    both.attrs = linear.attrs
+    return both
 
 
 def settings(state: State) -> dict[str, Any]:
     """What `settings_` holds."""
-    features, options, schema = state.features, state.inputs.options, state.schema
-    terms, gain = features.terms, state.amplitude
+    features = state.features
+    options = state.inputs.options
+    schema = state.schema
+    terms = features.terms
+    gain = state.amplitude
     found: dict[str, Any] = {"C": options.C, "beta": state.beta, "graph": state.graph}
     if options.kernel == "linear" and (terms.is_sparse or not features.basis):
         found["prior_sd"] = float(features.scales[0])
@@ -91,10 +77,8 @@ def settings(state: State) -> dict[str, Any]:
         if isinstance(curved, RBF | Polynomial):
             found["gamma"] = float(curved.gamma)
         if isinstance(curved, RBF):
-            found["curved_sd"], found["linear_sd"] = (
-                float(gain * curved.sd),
-                float(features.scales[0]),
-            )
+            found["curved_sd"] = float(gain * curved.sd)
+            found["linear_sd"] = float(features.scales[0])
             if np.ndim(curved.relevance):
                 each = zip(
                     terms.source.tolist(), np.asarray(curved.relevance).tolist(), strict=True
@@ -108,7 +92,8 @@ def settings(state: State) -> dict[str, Any]:
 
 def stray_cells(state: State) -> pd.DataFrame:
     """What `stray_cells_` holds."""
-    kept, found = state.inputs.memory.kept, []
+    kept = state.inputs.memory.kept
+    found = []
     for j, values in state.features.terms.strays.items():
         rows = np.flatnonzero(np.isin(kept.rows[:, j], values))
         found += [(kept.names[i], state.schema.label(j), kept.rows[i, j]) for i in rows]
@@ -132,17 +117,3 @@ def new_strays(old: State | None, new: State) -> str | None:
         f"Cells far beyond the rest of their column get their own slope: {', '.join(found[:5])}"
         f"{' and more' * (len(found) > 5)}. See stray_cells_. If they mark gaps, make them NaN."
     )
-
-
-def _described(state: State, scores: ScoreMoments, tails: list[float]) -> np.ndarray:
-    """Mean, sd and interval in log odds, with axes (score, row, statistic)."""
-    mean, variance = state.log_odds(scores).contrasts()
-    sd = np.sqrt(variance)
-    return np.stack([mean.T, sd.T, *(mean.T + z * sd.T for z in ndtri(tails))], axis=-1)
-
-
-def _by_class(state: State, values: np.ndarray, names: list[str]) -> pd.DataFrame:
-    index = pd.Index(names)
-    if len(values) > 1:
-        index = pd.MultiIndex.from_product([as_list(state.classes), names], names=["class", None])
-    return pd.DataFrame(values.reshape(-1, 4), index, ["mean", "sd", "lower", "upper"])

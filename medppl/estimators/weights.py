@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+from scipy import sparse
 
 from medppl.algebra.gaussian import Gaussian
 from medppl.stream.state import State
@@ -40,7 +41,10 @@ class Weights:
     @property
     def intercept_sd(self) -> float:
         """The standard deviation of b."""
-        return float(np.sqrt(self.state.moments.variance[self.k, -1]))
+        features = self.state.features
+        one = sparse.eye_array(1, features.rank + 1, k=features.rank, format="csr")
+        scores = self.state.uncertainty.scores(one if features.is_sparse else one.toarray())
+        return float(np.sqrt(scores.variance[0, self.k]))
 
     @property
     def support(self) -> np.ndarray:
@@ -52,12 +56,12 @@ class Weights:
     @cached_property
     def gaussian(self) -> Gaussian:
         """The joint Gaussian of (θ, b)."""
-        return self.state.moments.marginal(self.k)
+        return self.state.uncertainty.marginal(self.k)
 
     def __repr__(self) -> str:
         mean = np.array2string(self.mean, precision=3, threshold=6, suppress_small=True)
         return (
             f"EP posterior over {len(self.mean)} features\n"
             f"  mean of theta    {mean}\n"
-            f"  intercept        {self.intercept:.4g} (sd {self.intercept_sd:.4g})"
+            f"  intercept        {self.intercept:.4g}"
         )

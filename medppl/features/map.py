@@ -42,6 +42,11 @@ class FeatureMap:
     def is_sparse(self) -> bool:
         return self.terms.is_sparse and not self.basis
 
+    @property
+    def groups(self) -> np.ndarray | None:
+        """The coordinates of the pooled block that is eliminated, if one is."""
+        return self.terms.groups if self.terms.is_grouped else None
+
     def __call__(self, X: Rows) -> Rows:
         return self.of_encoded(self.terms(X))
 
@@ -95,10 +100,10 @@ class FeatureMap:
             parts.append(sparse.csr_array((sd * loadings, (rows, columns)), shape))
         return sparse.hstack(parts, format="csr")
 
-    def unseen_variance(self, X: Rows) -> np.ndarray:
-        """The diagonal of UUᵀ, for the U of `unseen`."""
+    def unseen_variance(self, X: Rows, scales: np.ndarray) -> np.ndarray:
+        """The diagonal of UUᵀ, for the U of `unseen`, at these scales."""
         variance = np.zeros(X.shape[0])
-        for (rows, _, loadings), sd in self.terms.unseen(X, self.scales):
+        for (rows, _, loadings), sd in self.terms.unseen(X, scales):
             variance[rows] += (sd * loadings) ** 2
         return variance
 
@@ -114,7 +119,7 @@ class FeatureMap:
 
     def blocks(self, X: Rows) -> list[slice]:
         """Slices of the rows whose features are small enough to hold at once."""
-        return list(row_blocks(X.shape[0], 1 if self.is_sparse else min(8 * self.rank, 512)))
+        return list(row_blocks(X.shape[0], 16 if self.is_sparse else min(8 * self.rank, 512)))
 
     def _explicit(self, columns: Rows) -> np.ndarray:
         if len(self.explicit) == 0:

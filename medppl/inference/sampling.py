@@ -90,7 +90,7 @@ def sample(
         checks.fits("The draws for each labelled row", size, "Lower draws, or use medppl.compare.")
     found = _draws(target, method, prior, run, rng)
     groups = _groups(target, found, names, rows, rng)
-    if rows and target.classifier and target.classifier.state_.calibration:
+    if rows and target.classifier and not target.classifier.state_.likelihood.is_likelihood:
         calibrated = target.classifier.state_.probabilities(target.classifier._read(X))
         chances = groups["posterior"]["probability"]
         groups["posterior"]["probability"] = predictive.with_mean(chances, calibrated)
@@ -216,5 +216,7 @@ def _scores(
         scores += np.sqrt(missed)[:, None] * rng.normal(size=scores.shape)
     found = {"score": scores if target.n_scores > 1 else scores[..., 0]}
     if target.classifier:
-        found["probability"] = target.classifier.state_.chances(scores)
+        found["probability"] = target.classifier.state_.likelihood.link(
+            scores, scores.mean(axis=(0, 1))
+        )
     return found

@@ -132,7 +132,7 @@ class Target:
 
 def _parts(state: State) -> Sequence[Part]:
     if isinstance(state, Conditioned):
-        return Conditional.each(state.problem(), state.moments)
+        return Conditional.each(state.problem(), state.posterior)
     assert isinstance(state, Sequential)
     return [MEDUpdate.of(each) for each in state.posteriors]
 

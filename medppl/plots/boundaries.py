@@ -11,7 +11,6 @@ from medppl import checks
 from medppl.estimators.base import StreamingClassifier
 from medppl.estimators.pipelines import last_step
 from medppl.estimators.predictor import Predictor
-from medppl.likelihoods.base import ScoreMoments
 from medppl.plots.slices import NUMBERS, Slices
 from medppl.plots.style import GREY, MARKERS, axes, colour, finish, literal, score_column
 from medppl.tables import labels
@@ -72,7 +71,7 @@ def boundary(
     grid = slices.through(GRID**2, {j: each.ravel() for j, each in zip(plane, mesh, strict=True)})
     lead = _lead(*last_step(model, grid), k, checks.count("draws", draws, least=0), rng)
 
-    ax, hinged = axes(ax), not is_classifier or bool(clf.state_.calibration)
+    ax, hinged = axes(ax), not is_classifier or not clf.state_.likelihood.is_likelihood
     sureness, hatch = lead.z.reshape(GRID, GRID), "///" if hinged else None
     band = ax.contourf(*mesh, sureness, [-z, z], colors=[(BAND, 0.18)], hatches=[hatch])
     band.set(edgecolor=(BAND, 0.3), linewidth=0)
@@ -127,9 +126,9 @@ def _lead(model: Any, X: Any, k: int, count: int, rng: np.random.Generator) -> L
     rows, state, drawn = model._read(X), model.state_, []
     scores = model._latent(rows)
     if isinstance(model, StreamingClassifier):
-        features, scores = state.features(rows), state.log_odds(scores)
+        features, scores = state.features(rows), state.likelihood.log_odds(scores)
         each = (features @ weights.T for weights in state.posterior.draws(rng, count))
-        drawn = [_ahead(state.log_odds(ScoreMoments(f, 0 * f)).mean, k) for f in each]
+        drawn = [_ahead(state.mean_log_odds(f), k) for f in each]
     variance = scores.variance[:, k]
     if scores.mean.shape[1] > 1:
         at = np.arange(len(variance))

@@ -110,7 +110,9 @@ def risk(
     fixed = {slices.position(name): value for name, value in at.items()}
     clf, rows = last_step(model, slices.through(len(values), fixed | {j: values}))
     chances, classes = clf.predict_proba(rows), clf.classes_
-    band = None if clf.state_.calibration else np.array(clf.predict_interval(rows, level))
+    band = (
+        np.array(clf.predict_interval(rows, level)) if clf.state_.likelihood.is_likelihood else None
+    )
     codes = [1] if len(classes) == 2 else list(range(len(classes)))
     codes = codes if label is None else [class_code(classes, label)]
 

@@ -71,10 +71,10 @@ def weights(
     for order, j in enumerate(places):
         name = literal(names[j]) if state.schema.names else f"column {j}"
         ax.plot(batch, mean[:, j], ".-", color=colour(order), label=name)
-        if not state.calibration:
+        if state.likelihood.is_likelihood:
             ends = mean[:, j] + ndtri([[0.025], [0.975]]) * sd[:, j]
             ax.fill_between(batch, *ends, color=colour(order), alpha=0.15, lw=0)
     ax.axhline(0, color="black", lw=0.6)
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
-    interval = " (95% interval)" * (not state.calibration)
+    interval = " (95% interval)" * (state.likelihood.is_likelihood)
     return finish(ax, "batch", f"weight per sd of the column{interval}")

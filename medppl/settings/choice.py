@@ -14,10 +14,10 @@ from medppl.features.map import FeatureMap, affordable_rank
 from medppl.likelihoods.base import ScoreMoments
 from medppl.settings.evidence import Evidence
 from medppl.settings.kernel import choose_kernel
+from medppl.settings.linear import Guess, choose_scales
 from medppl.settings.options import Options
 from medppl.settings.prior import Graph, Prior
 from medppl.settings.sample import Sample, spread_out
-from medppl.settings.scales import Guess, choose_scales
 from medppl.settings.smoothing import GRAPH_ROWS, Scores, Smoothing, choose_smoothing
 from medppl.terms.model import FIXED, Terms
 from medppl.terms.priors import WeightPrior
@@ -106,8 +106,9 @@ def _linear(
     size = len(terms) + 1
     if not terms.is_sparse:
         checks.fits("The covariance with its workspace", (5, size, size), "Lower max_rank.")
-    rows = FeatureMap(terms, np.zeros(0)).of_encoded(sample.columns)
-    scales, start = choose_scales(rows, sample, given, options.prior_sd, guess)
+    scales, start = choose_scales(
+        terms, sample.columns, sample.labels, given, options.prior_sd, guess
+    )
     prior = Prior(given.mean, given.sds(scales), given.contrast)
     return Choice(FeatureMap(terms, scales), prior, start)
 

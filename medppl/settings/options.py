@@ -74,7 +74,7 @@ class Options:
             named=tuple(self.priors),
             standardize=self.standardize,
             reports_effects=self.reports_effects,
-            eliminates=False,
+            eliminates=self.reports_effects and not self.beta,
             widest=self.widest,
         )
 

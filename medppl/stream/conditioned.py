@@ -12,19 +12,24 @@ import numpy as np
 from scipy import sparse
 
 from medppl.ep.fit import EPFit, Labels, Start
-from medppl.ep.posteriors import FullCovariance, Posterior, fit_ep
-from medppl.ep.response import with_response
+from medppl.ep.posteriors import Posterior
 from medppl.features.kernels import Rows
-from medppl.likelihoods.calibration import Calibration
-from medppl.settings.prior import Prior
-from medppl.settings.scales import Guess
+from medppl.features.map import FeatureMap
+from medppl.likelihoods.base import Likelihood
+from medppl.settings.linear import Guess
+from medppl.settings.prior import FixedPrior, Prior
 from medppl.stream.forgetting import Learner, leader, learned, learners_for
 from medppl.stream.inputs import Inputs
-from medppl.stream.labels import KeptLabels, likelihood_of, weights_and_tilt
+from medppl.stream.labels import KeptLabels, weights_and_tilt
 from medppl.stream.memory import Arrivals, LabelledRows
+from medppl.stream.review import Review
 from medppl.stream.staleness import LastFit
 from medppl.stream.state import State
 from medppl.stream.thinning import still_kept
+from medppl.uncertainty.mixture import Mixture
+
+# The settings that shape neither the features nor the prior.
+FREE = ("C", "max_rank", "memory_mb", "class_weight", "seed", "n_neighbors", "warmup_rows")
 
 
 class Problem(NamedTuple):
@@ -51,16 +56,24 @@ class Problem(NamedTuple):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Conditioned(State):
-    """`inherited` is a posterior whose rows are gone. It is the prior, and fixes the features."""
+    """Each of the `learners` holds a posterior, and the most probable of them answers."""
 
-    prior: Prior
+    likelihood: Likelihood
+    prior: Prior | FixedPrior
     learners: tuple[Learner, ...]
     last_fit: LastFit
-    inherited: Posterior | None = None
 
     @cached_property
     def posterior(self) -> Posterior:  # type: ignore[override]
         return leader(self.learners).posterior
+
+    @cached_property
+    def review(self) -> Review:
+        return Review(self.inputs, self.features, self.prior, leader(self.learners))
+
+    @property
+    def uncertainty(self) -> Mixture:
+        return self.review.uncertainty
 
     @property
     def beta(self) -> float:
@@ -77,196 +90,198 @@ class Conditioned(State):
     def detail(self, variance: np.ndarray) -> np.ndarray:
         return self.prior.detail(variance)
 
-    @cached_property
-    def review(self) -> tuple[KeptLabels, EPFit | None]:
-        """The kept labels, with their cavities and evidence under today's settings."""
-        kept_labels = KeptLabels.of(self.inputs, self.features.terms, leader(self.learners))
-        if len(kept_labels.rows) == 0:
-            return kept_labels, None
-        X, labels = self.features.of_encoded(kept_labels.sample.columns), kept_labels.labels
-        start = Start.at(self.posterior.scores(X), labels)
-        return kept_labels, fit_ep(self._prior_gaussian(labels), X, labels, start)[1]
-
-    @cached_property
-    def moments(self) -> Posterior:  # type: ignore[override]
-        """A skewed posterior is wider than EP's Gaussian, whose probabilities are the truer."""
-        if self.calibration or not isinstance(self.posterior, FullCovariance):
-            return self.posterior
-        kept_labels, info = self.review
-        X = self.features.of_encoded(kept_labels.sample.columns)
-        return (
-            with_response(self.posterior, X, kept_labels.labels, info) if info else self.posterior
-        )
-
     def problem(self) -> Problem:
         """The posterior's ingredients, for a NumPyro model. Nothing that EP found is among them."""
-        inputs, prior, graph = self.inputs, self.prior, self.prior.graph
-        weights, tilt = weights_and_tilt(inputs, leader(self.learners))
-        kept = inputs.memory.kept.taken(rows := np.flatnonzero(weights))
+        prior = self.prior
+        weights, tilt = weights_and_tilt(self.inputs, leader(self.learners))
+        rows = np.flatnonzero(weights)
+        kept = self.inputs.memory.kept.taken(rows)
+        size = self.features.rank + 1
         return Problem(
             features=self.features(kept.rows),
             codes=kept.codes,
             weights=weights[rows],
             tilt=tilt[rows],
             names=kept.names,
-            margin=inputs.options.margin,
-            C=inputs.options.C,
-            prior_mean=prior.mean,
-            prior_sd=prior.sd,
-            graph_features=prior.graph_features(self.features) if graph else None,
-            laplacian=graph.laplacian if graph else None,
+            margin=self.inputs.options.margin,
+            C=self.inputs.options.C,
+            prior_mean=prior.means[-1] if isinstance(prior, Prior) else np.zeros(size),
+            prior_sd=prior.sd if isinstance(prior, Prior) else np.ones(size),
+            graph_features=prior.graph.features(self.features) if prior.graph else None,
+            laplacian=prior.graph.laplacian if prior.graph else None,
             beta=self.beta,
-            inherited=self.inherited,
+            inherited=prior.posterior if isinstance(prior, FixedPrior) else None,
         )
 
     @classmethod
     def _first(cls, inputs: Inputs) -> tuple[Self, np.ndarray]:
-        state, kept_labels, info = cls._afresh(inputs, None)
-        size = len(inputs.classes)
-        chances = np.full((len(inputs.memory.kept.codes), size), 1 / size)
-        if info and state.calibration:
-            chances = kept_labels.by_kept_row(state.chances(info.cavity.mean), chances)
-        elif info:
-            found = state.link.probabilities(state.log_odds(info.cavity))
-            chances = kept_labels.by_kept_row(found, chances)
-        return state, chances
+        state, kept, fit = cls._afresh(inputs, None)
+        n_classes = len(inputs.classes)
+        held_out = np.full((len(inputs.memory.kept.codes), n_classes), 1 / n_classes)
+        if fit:
+            held_out = kept.by_kept_row(state.likelihood.probabilities(fit.cavity), held_out)
+        return state, held_out
 
     def _next(
         self, inputs: Inputs, batch: Arrivals, labelled: LabelledRows
     ) -> tuple[Self, np.ndarray]:
-        before, learners = self.inputs, self.learners
-        if inputs.options != before.options or inputs.classes is not before.classes:
-            if self._is_pinned:
-                _refuse_change(before, inputs)
-            if inputs.options.forgetting != before.options.forgetting:
-                learners = learners_for(inputs.options.forgetting, self.posterior)
-        elif not self.features.terms.is_surprised(batch.rows):
-            state, chances = self._in_passing(inputs, labelled)
-            is_due = self.last_fit.is_due(state.inputs, state.learners[0].posterior)
-            return self._afresh(state.inputs, state)[0] if is_due else state, chances
-        state = self._in_passing(inputs, labelled)[0] if self._is_pinned else self
+        changes = inputs.changes_since(self.inputs)
+        refused = [name for name in changes if name not in FREE]
+        if refused and isinstance(self.prior, FixedPrior):
+            raise ValueError(
+                f"This model comes from a file without its training rows, so its {refused[0]} "
+                "cannot change. Fit it afresh."
+            )
+        ready = None if changes else self._with_room(batch.rows, labelled.rows)
+        if ready:
+            state, forecast = ready._in_passing(inputs, labelled, self)
+            if self.last_fit.is_due(state.inputs, state.learners[0].posterior):
+                state = self._afresh(state.inputs, state)[0]
+            return state, forecast
+
+        learners = self.learners
+        if "forgetting" in changes:
+            learners = learners_for(inputs.options.forgetting, self.posterior)
         learners = tuple(each.aged(len(labelled.codes)) for each in learners)
-        state = self._afresh(inputs, replace(state, learners=learners))[0]
+        state = self._afresh(inputs, replace(self, learners=learners))[0]
         return state, self.probabilities(labelled.rows)
 
-    @property
-    def _is_pinned(self) -> bool:
-        """Whether the features must stay. A file's warm-up still has all of its rows."""
-        return self.inherited is not None and self.last_fit.n_rows > 0
-
-    def _prior_gaussian(self, labels: Labels) -> Posterior:
-        """In the form of the posterior, which stays as it is while a basis grows."""
-        return self.inherited or self.prior.gaussian(self.features, labels, type(self.posterior))
-
-    def _start(self, inputs: Inputs, learner: Learner, kept_labels: KeptLabels) -> Start | None:
-        """A linear model's fit, if it has seen the last batch. A fresh one is a few sweeps away."""
-        is_plain = not (self.features.basis or self.calibration) and inputs.options.C == 1
-        if not (is_plain and inputs is self.inputs):
+    def _with_room(self, rows: Rows, labelled: Rows) -> Self | None:
+        """With coordinates for a batch's new levels or landmarks; None if its terms must change."""
+        state = self if self.features.groups is None else self._with_levels(rows)
+        if not state or (isinstance(self.prior, Prior) and state.features.terms.is_surprised(rows)):
             return None
-        rows = np.empty(len(kept_labels.sample), dtype=int)
-        rows[kept_labels.place] = kept_labels.rows
-        scores = self._scores(learner.posterior, inputs.memory.kept.rows[rows])
-        return Start.at(scores, kept_labels.labels)
+        return state._with_landmarks(labelled) if self.features.basis else state
 
-    def _in_passing(self, inputs: Inputs, labelled: LabelledRows) -> tuple[Self, np.ndarray]:
-        """Condition on the batch alone, with the settings as they are; and forecast it first."""
-        state, (rows, codes, weights, *_) = self._grown(labelled.rows), labelled
-        X = state.features(rows)
-        used: slice | np.ndarray = slice(None)
-        if inputs.options.class_weight:
-            weights = weights * inputs.class_weights()[codes]
-            used = np.flatnonzero(weights)
-        labels = Labels(likelihood_of(inputs), codes[used], weights[used])
-        prior = None if inputs.options.forgetting == 0 else state._prior_gaussian(labels)
-        learners = learned(state.learners, prior, X[used], labels, self.inputs.memory.n_labels)
-        if self.features.basis or self.calibration:
-            forecast, chances = X @ state.posterior.mean.T, self.probabilities(rows)
-        else:  # the features hold all there is to these rows
-            scores = self.posterior.scores(X)
-            forecast, chances = scores.mean, self.link.probabilities(self.log_odds(scores))
-        memory = inputs.memory.with_last_optimism(X @ leader(learners).posterior.mean.T - forecast)
-        calibration = self.calibration and self.calibration.extended(forecast, codes, weights)
-        inputs = inputs._replace(memory=memory)
-        return replace(state, inputs=inputs, learners=learners, calibration=calibration), chances
-
-    def _grown(self, rows: Rows) -> Self:
-        """With the rows in the basis, if there is one and it has room."""
-        if not self.features.basis:
+    def _with_levels(self, rows: Rows) -> Self | None:
+        """With the rows' new pooled levels at their prior, unless another block becomes largest."""
+        old = self.features.terms
+        terms = old.with_levels(rows)
+        if terms is old:
             return self
+        if terms.groups[0, 0] != old.groups[0, 0]:
+            return None
+        sds = self.inputs.weight_prior(terms).sds(self.features.scales)[len(old) : -1]
+        new_levels = terms.groups[len(old.groups) :]
+        return self._widened(replace(self.features, terms=terms), sds, new_levels)
+
+    def _with_landmarks(self, rows: Rows) -> Self:
+        """With the rows in the basis, as far as it has room."""
         features = self.features.grown(self.features.terms(rows), self.inputs.options.max_rank)
-        if not features.basis or features.rank == self.features.rank:
+        added = features.rank - self.features.rank
+        if not features.basis or added == 0:
             return self
         # A new coordinate is a bump at one row, whose height is the inverse of W's diagonal.
-        bumps = features.basis.whitener.diagonal()[self.features.rank - features.rank :] ** -2.0
-        sds = np.sqrt(self.prior.detail(bumps) / bumps)
-        return replace(
-            self,
-            features=features,
-            prior=self.prior.widened(sds),
-            learners=tuple(replace(e, posterior=e.posterior.widened(sds)) for e in self.learners),
-            inherited=self.inherited and self.inherited.widened(sds),
+        variances = features.basis.whitener.diagonal()[-added:] ** -2.0
+        return self._widened(features, np.sqrt(self.prior.detail(variances) / variances))
+
+    def _widened(
+        self, features: FeatureMap, sds: np.ndarray, groups: np.ndarray | None = None
+    ) -> Self:
+        learners = tuple(
+            replace(each, posterior=each.posterior.widened(sds, groups)) for each in self.learners
         )
+        return replace(self, features=features, prior=self.prior.widened(sds), learners=learners)
+
+    def _in_passing(
+        self, inputs: Inputs, labelled: LabelledRows, before: Self
+    ) -> tuple[Self, np.ndarray]:
+        """Condition on the batch alone, which the state `before` it had room forecasts."""
+        X = self.features(labelled.rows)
+        if self.features.basis or not self.likelihood.is_likelihood:
+            old_scores = X @ self.posterior.mean.T
+            forecast = before.probabilities(labelled.rows)
+        else:  # the features hold all there is to these rows
+            scores = self.posterior.scores(X)
+            old_scores = scores.mean
+            forecast = self.likelihood.probabilities(scores)
+
+        weights = labelled.weights
+        used: slice | np.ndarray = slice(None)
+        if inputs.has_sampling_weights:
+            weights = weights * inputs.class_weights()[labelled.codes]
+            used = np.flatnonzero(weights)
+        labels = Labels(self.likelihood, labelled.codes[used], weights[used])
+        prior = None
+        if inputs.options.forgetting != 0:
+            prior = self.prior.gaussian(self.features, labels, type(self.posterior))
+        learners = learned(self.learners, prior, X[used], labels, self.inputs.memory.n_labels)
+
+        optimism = X @ leader(learners).posterior.mean.T - old_scores
+        state = replace(
+            self,
+            inputs=inputs._replace(memory=inputs.memory.with_last_optimism(optimism)),
+            learners=learners,
+            likelihood=self.likelihood.extended(old_scores, labelled.codes, weights),
+        )
+        return state, forecast
 
     @classmethod
     def _afresh(
         cls, inputs: Inputs, old: Conditioned | None
     ) -> tuple[Self, KeptLabels, EPFit | None]:
-        """Choose the settings and condition on all kept rows. The rest is the leader's."""
-        best, margin = leader(old.learners) if old else None, likelihood_of(inputs)
-        if old and old._is_pinned:
+        """Choose the settings and condition on all kept rows, as the leading learner holds them."""
+        best = leader(old.learners) if old else None
+        prior: Prior | FixedPrior
+        if old and isinstance(old.prior, FixedPrior):
             features = old.features
-            kept_labels, start = KeptLabels.of(inputs, features.terms, best), None
-            prior, inherited = old.prior, old.inherited
+            prior = old.prior
+            kept = KeptLabels.of(inputs, features.terms, best)
+            start = None
         else:
-            kept = inputs.memory.kept
-            retained = best.retention(kept, inputs.memory) if best else 1
-            terms = inputs.terms(kept.weights * retained)
-            kept_labels = KeptLabels.of(inputs, terms, best)
-            start = old._start(inputs, best, kept_labels) if old and best else None
-            guess = Guess(old.features.scales, start) if old and start else None
-            features, prior, start = inputs.chosen(terms, kept_labels.sample, guess)
-            prior, inherited = prior.smoothed(features), None
-        before = inherited or prior.gaussian(features, kept_labels.labels)
-        posterior, info = kept_labels.applied(before, features, start if margin.C == 1 else None)
+            features, prior, kept, start = _chosen(inputs, old)
+        gaussian = prior.gaussian(features, kept.labels)
+        posterior, fit = kept.applied(gaussian, features, start)
 
-        def refitted(old: Conditioned, learner: Learner) -> Learner:
-            if learner is best:
-                return replace(learner, posterior=posterior)
-            own = KeptLabels.of(inputs, features.terms, learner)
-            start = old._start(inputs, learner, own)
-            return replace(learner, posterior=own.applied(before, features, start)[0])
+        likelihood = inputs.likelihood
+        if old and isinstance(prior, FixedPrior):  # its calibration rests on the lost rows too
+            likelihood = replace(old.likelihood, C=likelihood.C)
+        elif fit:
+            likelihood = likelihood.calibrated(fit.cavity, kept.sample.codes, kept.sample.weights)
 
-        if old:
-            learners = tuple(refitted(old, each) for each in old.learners)
-        else:
-            learners = learners_for(inputs.options.forgetting, posterior)
-        calibration = old.calibration if old and inherited else None
-        if not margin.is_likelihood and not inherited:
-            calibration = Calibration.blank(inputs.n_scores)
-            if info:
-                calibration = calibration.extended(
-                    info.cavity.mean, kept_labels.sample.codes, kept_labels.sample.weights
-                )
-        kept = still_kept(inputs, features, learners, kept_labels, info)
+        learners = []
+        for learner in old.learners if old else learners_for(inputs.options.forgetting, posterior):
+            own = posterior
+            if old and learner is not best:
+                held = KeptLabels.of(inputs, features.terms, learner)
+                own, _ = held.applied(gaussian, features, old._start(inputs, learner, held))
+            learners.append(replace(learner, posterior=own))
+
+        memory = inputs.memory.keeping(still_kept(inputs, features, learners, kept, fit))
         state = cls(
-            inputs=inputs._replace(memory=inputs.memory.keeping(kept)),
+            inputs=inputs._replace(memory=memory),
             features=features,
-            calibration=calibration,
+            likelihood=likelihood,
             amplitude=prior.amplitude,
             prior=prior,
-            learners=learners,
-            last_fit=LastFit.at(inputs, features, prior, kept_labels.sample, learners[0].posterior),
-            inherited=inherited,
+            learners=tuple(learners),
+            last_fit=LastFit.at(inputs, features, prior, kept.sample, learners[0].posterior),
         )
-        return state, kept_labels, info
+        return state, kept, fit
+
+    def _start(self, inputs: Inputs, learner: Learner, kept: KeptLabels) -> Start | None:
+        """A linear model's fit, if it has seen the last batch. A fresh one is a few sweeps away."""
+        if inputs is not self.inputs or self.features.basis or not _is_standard(inputs):
+            return None
+        rows = inputs.memory.kept.rows[kept.examples]
+        return Start.at(self._scores(learner.posterior, rows), kept.labels)
 
 
-def _refuse_change(before: Inputs, after: Inputs) -> None:
-    free = ("C", "max_rank", "memory_mb", "class_weight", "seed", "n_neighbors", "warmup_rows")
-    old, new = vars(before.options), vars(after.options)
-    names = [name for name in old if name not in free and old[name] != new[name]]
-    if names or after.classes is not before.classes:
-        raise ValueError(
-            "This model comes from a file without its training rows, so its "
-            f"{names[0] if names else 'classes'} cannot change. Fit it afresh."
-        )
+def _chosen(
+    inputs: Inputs, old: Conditioned | None
+) -> tuple[FeatureMap, Prior, KeptLabels, Start | None]:
+    """The features and the prior that suit the kept rows, their labels, and a start for EP."""
+    rows = inputs.memory.kept
+    best = leader(old.learners) if old else None
+    retained = best.retention(rows, inputs.memory) if best else 1.0
+    terms = inputs.terms(rows.weights * retained)
+    kept = KeptLabels.of(inputs, terms, best)
+    start = old._start(inputs, best, kept) if old and best else None
+    guess = Guess(old.features.scales, start) if old and start else None
+    features, prior, start = inputs.chosen(terms, kept.sample, guess)
+    return features, prior.smoothed(features), kept, start if _is_standard(inputs) else None
+
+
+def _is_standard(inputs: Inputs) -> bool:
+    """Whether the likelihood is the one that chooses the settings, so EP's sites carry over."""
+    return inputs.options.margin == "logistic" and inputs.options.C == 1

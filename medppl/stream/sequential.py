@@ -21,6 +21,7 @@ from medppl.ep.posteriors import ByClass, Posterior
 from medppl.features.basis import Basis
 from medppl.features.kernels import Linear, Rows, stack
 from medppl.likelihoods.calibration import Calibration
+from medppl.likelihoods.hinge import Hinge
 from medppl.med.factors import PROBE_ROWS, Factors
 from medppl.med.posterior import MEDPosterior
 from medppl.settings.choice import graph_rows
@@ -64,6 +65,11 @@ class Sequential(State):
         root = np.zeros((self.features.rank + 1,) * 2)
         root[:-1, :-1] = self.posteriors[0].gaussian.root
         return ByClass(self._mean, root, (np.zeros((0, len(root))),) * len(self.posteriors))
+
+    @property
+    def likelihood(self) -> Hinge:
+        """Scores that hold a margin, of whichever kind, predict as the hinge's do."""
+        return Hinge(self.inputs.options.C, self.inputs.n_scores, self.calibration)
 
     @property
     def beta(self) -> float:
@@ -161,14 +167,14 @@ class Sequential(State):
             reviewed=memory.n_rows,
             is_settled=bool(is_settled),
         )
-        return state, state.chances(held_out)
+        return state, state.likelihood.link(held_out)
 
     def _next(
         self, inputs: Inputs, batch: Arrivals, labelled: LabelledRows
     ) -> tuple[Self, np.ndarray]:
         forecast = self.mean_scores(labelled.rows)
         state = self._updated(inputs, batch, labelled, forecast)
-        return state.with_factors(self), self.chances(forecast)
+        return state.with_factors(self), self.likelihood.link(forecast)
 
     def _updated(
         self, inputs: Inputs, batch: Arrivals, labelled: LabelledRows, forecast: np.ndarray

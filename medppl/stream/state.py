@@ -2,25 +2,22 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 import numpy as np
 
 from medppl.ep.posteriors import Posterior
 from medppl.features.kernels import Rows
 from medppl.features.map import FeatureMap
-from medppl.likelihoods.base import ScoreMoments
-from medppl.likelihoods.calibration import Calibration, probabilities_of
-from medppl.likelihoods.logistic import Logistic
-from medppl.likelihoods.softmax import Softmax
+from medppl.likelihoods.base import Likelihood, ScoreMoments
 from medppl.stream import history
 from medppl.stream.history import Record
 from medppl.stream.inputs import Inputs
 from medppl.stream.memory import Arrivals, LabelledRows
 from medppl.tables.labels import as_list, positions
 from medppl.tables.schema import Schema
-
-LINKS = Logistic(), Softmax()
+from medppl.uncertainty.mixture import Missed, Mixture
+from medppl.uncertainty.scales import Node
 
 
 class HeldOutRows(NamedTuple):
@@ -41,15 +38,19 @@ class State(ABC):
     """A batch makes a new state, so a refused or interrupted one cannot leave half an update.
 
     Each subclass is an update rule. Scores have one column for two classes, and one for each class
-    past that. `calibration` is None where the rule has a likelihood, which makes scores log odds.
+    past that, and the `likelihood` makes probabilities of them.
     `amplitude` is the prior sd of a coordinate of the basis.
     """
 
     inputs: Inputs
     features: FeatureMap
-    calibration: Calibration | None
     amplitude: float
     history: tuple[Record, ...] = ()
+
+    if TYPE_CHECKING:
+
+        @property
+        def likelihood(self) -> Likelihood: ...
 
     @classmethod
     @abstractmethod
@@ -68,9 +69,9 @@ class State(ABC):
         """The Gaussian over the weights of `features` that predicts, and takes the next batch."""
 
     @property
-    def moments(self) -> Posterior:
-        """The Gaussian with the posterior's own mean and spread, for sds, intervals and draws."""
-        return self.posterior
+    def uncertainty(self) -> Mixture:
+        """The posterior that sds, intervals and draws report."""
+        return Mixture([Node.alone(self.posterior, self.features.scales)])
 
     @property
     @abstractmethod
@@ -100,7 +101,8 @@ class State(ABC):
 
     def advanced(self, inputs: Inputs, batch: Arrivals) -> Self:
         """The state after a later batch. `inputs` may have new levels, classes or options."""
-        memory, places = inputs.memory, None
+        memory = inputs.memory
+        places = None
         if inputs.classes is not self.classes:
             places = np.array(positions(as_list(self.classes), inputs.classes))
             memory = memory.renumbered(places, len(inputs.classes))
@@ -118,64 +120,62 @@ class State(ABC):
     def classes(self) -> np.ndarray:
         return self.inputs.classes
 
-    @property
-    def link(self) -> Logistic | Softmax:
-        """From log odds to probabilities."""
-        return LINKS[len(self.classes) > 2]
-
     def mean_scores(self, X: Rows) -> np.ndarray:
         """E[f(x)] for each row."""
         return self.features.times(X, self.posterior.mean)
 
     def scores(self, X: Rows) -> ScoreMoments:
-        """The distribution of f(x) for each row, with the variance that the weights leave out."""
-        parts = [self._scores(self.moments, X[block]) for block in self.features.blocks(X)]
+        """The mean and covariance of f(x) for each row, with all that the weights leave out."""
+        parts = [self.uncertainty.scores(*self._seen(X[b])) for b in self.features.blocks(X)]
         return ScoreMoments(*map(np.concatenate, zip(*parts, strict=True)))
 
     def seen(self, X: Rows, columns: Rows | None = None) -> tuple[Rows, np.ndarray]:
         """φ(X), and the variance of each score that no weight stands for.
 
-        `columns` take the place of X's encoding.
+        `columns` take the place of X's coordinates.
         """
-        columns = self.features.terms(X) if columns is None else columns
-        features, missed = self.features.of_encoded(columns), self.features.unseen_variance(X)
-        if self.features.basis:
-            missed += self.detail(self.features.outside_basis(columns, features))
-        return features, missed
-
-    def log_odds(self, scores: ScoreMoments) -> ScoreMoments:
-        """The distribution of the log odds that goes with that of the scores."""
-        if self.calibration:
-            return self.calibration.log_odds(scores)
-        C = self.inputs.options.C
-        return scores if C == 1 else ScoreMoments(C * scores.mean, C**2 * scores.covariance)
-
-    def chances(self, scores: np.ndarray) -> np.ndarray:
-        """The class probabilities of given scores, along the last axis."""
-        if self.calibration:
-            return self.calibration.chances(
-                self.calibration.slope * self.calibration.decisions(scores)
-            )
-        return probabilities_of(self.inputs.options.C * scores)
+        features, missed = self._seen(X, columns)
+        return features, missed(self.features.scales)
 
     def probabilities(self, X: Rows) -> np.ndarray:
         """The posterior's mean probabilities; or without a likelihood, the calibration's."""
-        if self.calibration:
-            return self.chances(self.mean_scores(X))
-        if len(blocks := self.features.blocks(X)) > 1:
+        if not self.likelihood.is_likelihood:
+            return self.likelihood.link(self.mean_scores(X))
+        blocks = self.features.blocks(X)
+        if len(blocks) > 1:
             return np.concatenate([self.probabilities(X[block]) for block in blocks])
-        return self.link.probabilities(self.log_odds(self._scores(self.posterior, X)))
+        return self.likelihood.probabilities(self._scores(self.posterior, X))
+
+    def probability_quantiles(self, X: Rows, levels: list[float]) -> np.ndarray:
+        """Quantiles of the probabilities at two mirrored `levels`, with axes (level, row, class)."""
+        if self.inputs.n_scores > 1:
+            return self.likelihood.quantiles(self.scores(X), levels)
+        parts = []
+        for block in self.features.blocks(X):
+            features, missed = self._seen(X[block])
+            (score,) = self.uncertainty.marginals(features, np.ones((1, 1)), levels, missed)
+            parts.append(self.likelihood.link(score.quantiles[..., None], score.mean[:, None]))
+        return np.sort(np.concatenate(parts, axis=1), axis=0)
+
+    def mean_log_odds(self, scores: np.ndarray) -> np.ndarray:
+        """Those that predictions give to these mean scores."""
+        return self.likelihood.log_odds(ScoreMoments(scores, np.zeros(scores.shape))).mean
 
     def reference(self) -> HeldOutRows:
         """What `adapt` matches new rows to."""
-        kept, factors = self.inputs.memory.kept, self.inputs.class_weights()
-        scores, counts = (
-            self.mean_scores(kept.rows) - kept.optimism,
-            factors * self.inputs.memory.counts,
-        )
-        log_odds = self.log_odds(ScoreMoments(scores, 0 * scores)).mean
+        kept = self.inputs.memory.kept
+        log_odds = self.mean_log_odds(self.mean_scores(kept.rows) - kept.optimism)
         weights = np.where(kept.weights > 0, kept.weights, 1.0)
+        counts = self.inputs.class_weights() * self.inputs.memory.counts
         return HeldOutRows(kept.rows, kept.codes, weights, log_odds, counts / (counts.sum() or 1))
+
+    def _seen(self, X: Rows, columns: Rows | None = None) -> tuple[Rows, Missed]:
+        columns = self.features.terms(X) if columns is None else columns
+        features = self.features.of_encoded(columns)
+        outside: np.ndarray | float = 0.0
+        if self.features.basis:
+            outside = self.detail(self.features.outside_basis(columns, features))
+        return features, lambda scales: outside + self.features.unseen_variance(X, scales)
 
     def _scores(self, posterior: Posterior, X: Rows) -> ScoreMoments:
         features, missed = self.seen(X)

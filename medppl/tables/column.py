@@ -135,13 +135,15 @@ class Column:
         return replace(self, levels=self.levels + new, declared=declared)
 
     def read(self, content: Content) -> np.ndarray:
-        """The cells as floats, with NaN for a gap and −1 for a level that has not been seen."""
+        """The cells as floats, with NaN for a gap and a negative code for each unseen level."""
         if content.kind is None:
             return content.values
         if self.kind == "category":
             content = self._as_levels(content)
             self._refuse_twins(self._unseen(content), content)
-            return _looked_up([self.code(level) for level in content.levels], content.values)
+            codes = np.array([self.code(level) for level in content.levels])
+            codes[codes < 0] = -1 - np.arange(np.count_nonzero(codes < 0))
+            return _looked_up(codes.tolist(), content.values)
         if content.kind == self.kind:
             return content.values
         if self.kind == "number" and content.kind == "category":

@@ -60,7 +60,7 @@ class Schema:
         return self._taken(self._matched(X), learn=True)
 
     def read(self, X: Any) -> Rows:
-        """Rows to predict, with −1 for an unseen level. They may be X itself, uncopied."""
+        """Rows to predict, with negative codes for unseen levels. They may be X itself."""
         return self._taken(self._matched(X), learn=False)[1]
 
     def _matched(self, X: Any) -> Table:

@@ -96,10 +96,10 @@ def build_terms(schema: Schema, X: Rows, weights: np.ndarray, request: Request) 
     source = np.concatenate([term.source for term in (numbers, *factors, *derived)])
     places = np.argsort(np.argsort(source, kind="stable"))
     terms = Terms(numbers, tuple(factors), tuple(derived), imputation, places, strays)
-    is_grouped = request.eliminates and len(terms.groups) > DENSE_LEVELS
-    if is_grouped or len(terms) > request.widest >= schema.width:
-        return replace(terms, is_sparse=True)
-    return terms
+    n_others = len(terms) - terms.groups.size
+    if request.eliminates and len(terms.groups) > DENSE_LEVELS and n_others <= request.widest:
+        return replace(terms, is_sparse=True, is_grouped=True)
+    return replace(terms, is_sparse=len(terms) > request.widest >= schema.width)
 
 
 def column_named(schema: Schema, argument: str, name: str) -> int:

@@ -38,7 +38,8 @@ class Terms:
     """score = intercept + Σ terms. The coordinates of `all` the terms, end to end, go to `places`.
 
     `strays` holds each column's far values. `missing_values` holds values that are read as gaps.
-    With `is_sparse`, the coordinates come as a sparse matrix.
+    With `is_sparse`, the coordinates come as a sparse matrix, and with `is_grouped` the largest
+    pooled block is eliminated from the covariance.
     """
 
     numbers: Numbers
@@ -49,6 +50,7 @@ class Terms:
     strays: dict[int, tuple[float, ...]] = field(default_factory=dict)
     missing_values: dict[int, tuple[float, ...]] = field(default_factory=dict)
     is_sparse: bool = False
+    is_grouped: bool = False
 
     @classmethod
     def as_given(cls, width: int) -> Terms:
