@@ -10,6 +10,7 @@ import numpy as np
 from scipy import sparse
 
 BLOCK_ENTRIES = 2**19
+PANEL = 192
 
 
 def frozen(values: np.ndarray) -> np.ndarray:
@@ -39,16 +40,20 @@ def add_diagonal(matrix: np.ndarray, values: np.ndarray | float) -> np.ndarray:
 
 
 def times_root(rows: np.ndarray, root: np.ndarray) -> np.ndarray:
-    """rows @ root, without the cubic cost where the root is diagonal, as a first prior's is."""
-    if len(rows) > 64 and is_diagonal(root):
+    """rows @ root, skipping the zeros of a first fit's diagonal or upper triangular root.
+
+    NumPy has no triangular product, and the full one slows a large kernel's fit by a third.
+    """
+    if len(rows) <= 64 or root[-1:, :-1].any():
+        return rows @ root
+    if not root[:1, 1:].any() and np.count_nonzero(root) == np.count_nonzero(root.diagonal()):
         return rows * root.diagonal()
-    return rows @ root
-
-
-def is_diagonal(matrix: np.ndarray) -> bool:
-    if matrix[:1, 1:].any():  # settles most cases at a glance
-        return False
-    return bool(np.count_nonzero(matrix) == np.count_nonzero(matrix.diagonal()))
+    product = np.empty(rows.shape)
+    for start in range(0, len(root), PANEL):
+        panel = slice(start, start + PANEL)
+        depth = len(root) if root[panel.stop :, panel].any() else panel.stop
+        np.matmul(rows[:, :depth], root[:depth, panel], out=product[:, panel])
+    return product
 
 
 def weighted_gram(X: np.ndarray, weights: np.ndarray) -> np.ndarray:

@@ -41,6 +41,8 @@ type Factoriser = Callable[[np.ndarray], Factor]  # of the precisions τ
 
 def among_rows(gram: np.ndarray, tau: np.ndarray) -> Factor:
     """By Woodbury's identity, for K = `gram`. The root R has RRᵀ = (K + diag 1/τ)⁻¹."""
+    if np.count_nonzero(tau) < 0.7 * len(tau):
+        return _among_some_rows(gram, tau)
     prior = gram.diagonal()
     # A site much weaker than the prior would leave too few digits in the variance.
     tau = np.maximum(tau, 1e-7 / (prior + 1e-100))
@@ -57,11 +59,31 @@ def among_rows(gram: np.ndarray, tau: np.ndarray) -> Factor:
     return Factor(np.maximum(variance, 1e-15 * prior), log_det, root, scores, coefficients)
 
 
+def _among_some_rows(gram: np.ndarray, tau: np.ndarray) -> Factor:
+    """`among_rows`, at no cubic cost for the rows with τ = 0. R has a column for each other one."""
+    used = np.flatnonzero(tau)
+    across = gram.take(used, axis=0)
+    some = inverse_root(add_diagonal(across.take(used, axis=1), 1 / tau[used]))
+    variance = gram.diagonal() - squared_norms(times_root(across.T, some))
+    log_det = float(np.log(tau[used] / some.diagonal() ** 2).sum())
+    root = np.zeros((len(tau), len(used)))
+    root[used] = some
+
+    def coefficients(natural_mean: np.ndarray) -> np.ndarray:
+        return natural_mean - root @ (root.T @ (gram @ natural_mean))
+
+    def scores(natural_mean: np.ndarray) -> np.ndarray:
+        return gram @ coefficients(natural_mean)
+
+    variance = np.maximum(variance, 1e-15 * gram.diagonal())
+    return Factor(variance, log_det, root, scores, coefficients)
+
+
 def among_columns(X: np.ndarray, prior_root: np.ndarray, tau: np.ndarray) -> Factor:
     """For f = Xθ, where θ's covariance has this root. The factor's root is θ's new one."""
     root, log_det = narrowed(prior_root, whitened_precision(weighted_gram(X, tau), prior_root))
     blocks = row_blocks(len(X), min(len(root), 256))
-    variance = np.concatenate([squared_norms(X[block] @ root) for block in blocks])
+    variance = np.concatenate([squared_norms(times_root(X[b], root)) for b in blocks])
 
     def coefficients(natural_mean: np.ndarray) -> np.ndarray:
         return root @ (root.T @ (X.T @ natural_mean))

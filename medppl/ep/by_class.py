@@ -21,7 +21,10 @@ from medppl.ep.base import Posterior, widened_root, with_zeros
 from medppl.ep.fit import Solution, Solve
 from medppl.likelihoods.base import Likelihood, ScoreMoments, Sites
 
-ROUGH = 0.05  # the share of its error that a solve may leave, as the next sweep goes on from it
+ROUGH = 0.005  # the share of its error that a solve for the mean may leave
+# The share of a class's precision that its variances may overlook: for each rival, and at most.
+NEGLIGIBLE = 0.003
+MOST_NEGLECTED = 0.08
 JITTER = 1e-12  # of a prior variance
 
 
@@ -131,15 +134,18 @@ def score_by_score(factorisers: Sequence[Factoriser], likelihood: Likelihood) ->
     def solve(sites: Sites) -> Solution[Regressions]:
         nonlocal last_mean, last_gradient
         tau = likelihood.separate(sites.precision)
-        factors = [factorisers[k % len(factorisers)](each) for k, each in enumerate(tau.T)]
+        common = tau.mean(axis=1, keepdims=True)
+        strong = _without_weakest(tau) if likelihood.ties_scores else tau
+        factors = [factorisers[k % len(factorisers)](each) for k, each in enumerate(strong.T)]
         variance = np.column_stack([each.variance for each in factors])
-        log_det = sum(each.log_det for each in factors)
+        narrowing = 1 + (tau - strong) * variance  # a weak site still acts on its own row
+        variance /= narrowing
+        log_det = sum(each.log_det for each in factors) + np.log(narrowing).sum()
         roots = [each.root for each in factors]
         natural_mean = sites.natural_mean
         error = 0.0
         if likelihood.ties_scores:
             # Find the natural mean with which one precision for all scores gives the joint mean.
-            common = tau.mean(axis=1, keepdims=True)
             factors = [each(common[:, 0]) for each in factorisers]
 
             def hessian_times(source: np.ndarray, f: np.ndarray) -> np.ndarray:
@@ -162,6 +168,17 @@ def score_by_score(factorisers: Sequence[Factoriser], likelihood: Likelihood) ->
         return Solution(scores, log_det, posterior, error)
 
     return solve
+
+
+def _without_weakest(tau: np.ndarray) -> np.ndarray:
+    """Most rows say next to nothing of most classes, and at exactly zero they cost nothing.
+
+    With 26 classes and a kernel, keeping them all triples the time.
+    """
+    ordered = np.sort(tau, axis=0)
+    share = min(NEGLIGIBLE * (tau.shape[1] - 1), MOST_NEGLECTED)
+    is_negligible = np.cumsum(ordered, axis=0) < share * tau.sum(axis=0)
+    return np.where(tau > np.max(ordered * is_negligible, axis=0), tau, 0.0)
 
 
 def _scores(factors: Sequence[Factor], natural_mean: np.ndarray) -> np.ndarray:

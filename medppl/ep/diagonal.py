@@ -9,9 +9,10 @@ from scipy import sparse
 from medppl.algebra.gaussian import Gaussian
 from medppl.algebra.wide import WideRows, used_columns
 from medppl.ep.base import Posterior, with_zeros
-from medppl.ep.by_class import ROUGH
 from medppl.ep.fit import Solution, Solve
 from medppl.likelihoods.base import Likelihood, ScoreMoments, Sites
+
+ROUGH = 0.05  # the share of its error that a solve may leave, as the next sweep goes on from it
 
 
 @dataclass(frozen=True, eq=False)

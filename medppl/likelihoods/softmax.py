@@ -2,7 +2,8 @@
 
 A site's precision is Λ = diag d − ddᵀ/Σd, the shape of the softmax's own Hessian (Seeger and
 Jordan, 2004), and its `precision` is d. Averages over f use one fixed set of quasi-random points,
-so results repeat.
+so results repeat. Where it is as accurate, EP expands them in f's variance instead, which takes
+a linear model of many rows a quarter of the time.
 """
 
 from collections.abc import Iterator
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from jax import Array
     from numpyro.distributions import Distribution
 
+EXPANSION_ERROR = 0.005  # in a probability; the points that it saves do no better
 # Points that are exact for quadratics suffice while no log odds has a variance above NARROW.
 NARROW = 0.3
 POINTS_TO_MATCH = 128
@@ -28,6 +30,14 @@ POINTS_TO_PREDICT = 512
 SLIGHT = 0.01  # a class with less of a row's precision than this leans on the others' slope
 FOLDED = 0.35  # a normal with this share of Gumbel in it has a skewness of only 0.24
 GUMBEL_VARIANCE = np.pi**2 / 6
+
+
+class _Expansion(NamedTuple):
+    """E softmax(f), each Var(f_k − pᵀf), and each row's largest likely error in a probability."""
+
+    probabilities: np.ndarray
+    variance: np.ndarray
+    error: np.ndarray
 
 
 class _Folded(NamedTuple):
@@ -85,6 +95,30 @@ class Softmax(LogOddsLikelihood):
         return diagonal / (1 - np.minimum(one_over_m, 0.5))
 
     def match(self, cavity: ScoreMoments, codes: np.ndarray) -> Match:
+        """To first order in the covariance S, a label moves the mean by S · (its one-hot − p)."""
+        own = np.eye(cavity.mean.shape[1])[codes]
+        log_odds = ScoreMoments(self.C * cavity.mean, self.C**2 * cavity.covariance)
+        tilted = before = _expanded(log_odds)
+        for _ in range(2):
+            mean = log_odds.mean + log_odds.times(own - tilted.probabilities)
+            tilted = _expanded(ScoreMoments(mean, log_odds.covariance))
+        p = np.maximum(tilted.probabilities, 1e-30)
+        log_z = np.log(before.probabilities[np.arange(len(codes)), codes])
+        gradient = self.C * (own - p)
+        leverage = np.einsum("ik,ik->i", p, tilted.variance / (1 + p * tilted.variance))
+        precision = self.C**2 * p
+        natural_mean = gradient + self.precision_times(precision, mean / self.C)
+
+        is_wide = np.maximum(before.error, tilted.error) > EXPANSION_ERROR
+        if is_wide.any():
+            sampled = self._sampled(cavity.taken(is_wide), codes[is_wide])
+            log_z[is_wide] = sampled.log_z
+            gradient[is_wide] = sampled.gradient
+            leverage[is_wide] = sampled.leverage
+            precision[is_wide], natural_mean[is_wide] = sampled.sites
+        return Match(log_z, gradient, leverage, Sites(precision, natural_mean))
+
+    def _sampled(self, cavity: ScoreMoments, codes: np.ndarray) -> Match:
         """EP's site is the least-squares line through ∇ log P(y | f) under the tilted density."""
         log_odds = ScoreMoments(self.C * cavity.mean, self.C**2 * cavity.covariance)
         folded = _folded(log_odds, FOLDED)
@@ -126,6 +160,20 @@ class Softmax(LogOddsLikelihood):
         off_diagonal = outer * (outer.sum(axis=1, keepdims=True) - outer)
         squares = np.sum(diagonal**2 + off_diagonal, axis=1, keepdims=True)
         return squares / diagonal.sum(axis=1, keepdims=True)
+
+
+def _expanded(log_odds: ScoreMoments) -> _Expansion:
+    """E softmax(f) ≈ softmax(m + δ/2), with δ_k = Var(f_k − pᵀf) and p = softmax(m).
+
+    A class whose log odds have the variance v errs by about p(1 − p)(exp v − 1 − v) / 10.
+    """
+    p = _softmax(log_odds.mean.T.copy())[0].T
+    with_mean = log_odds.times(p)
+    delta = log_odds.variance - 2 * with_mean + np.einsum("ik,ik->i", p, with_mean)[:, None]
+    averaged = _softmax((log_odds.mean + delta / 2).T.copy())[0].T
+    v = np.minimum(delta / np.maximum(1 - p, 0.5) ** 2, 60)
+    error = np.maximum(p * (1 - p), averaged * (1 - averaged)) * (np.expm1(v) - v)
+    return _Expansion(averaged, delta, error.max(axis=1) / 10)
 
 
 def _folded(log_odds: ScoreMoments, share: float) -> _Folded:

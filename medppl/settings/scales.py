@@ -82,12 +82,16 @@ class LinearEvidence:
         self, hyperpriors: Sequence[Hyperprior], start: np.ndarray | None = None
     ) -> ScaledFit:
         """At the most probable log scales, sought from `start` or else from the medians."""
+        least_gain = LEAST_GAIN
+        if len(hyperpriors) == 1:
+            # The shared scale is not reported, and a thousandth of a nat a weight moves no score.
+            n_weights = self.labels.n_scores * self.X.shape[1]
+            least_gain = max(min(n_weights, self.X.shape[0] / 2) / 1000, LEAST_GAIN)
         mode = maximise(
             self,
             hyperpriors,
             [] if start is None else [start],
-            # Wide rows report no scale, and this much changes no prediction.
-            least_gain=max(self.X.shape[0] / 2000, 0.1) if self.is_wide else LEAST_GAIN,
+            least_gain,
             trusts_values=not self.labels.likelihood.ties_scores,
         )
         self.start = mode.evaluation.fit.resumed
