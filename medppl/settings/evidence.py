@@ -74,8 +74,8 @@ class Evidence:
 
     @property
     def least_gain(self) -> float:
-        """A twentieth of a percent of a nat for each row changes no prediction."""
-        return max(len(self.sample) / 2000, 0.1)
+        """A twentieth of a percent of a nat for each row and score, which EP cannot resolve."""
+        return max(len(self.sample) * self.sample.n_scores / 2000, 0.1)
 
     def maximised(
         self,

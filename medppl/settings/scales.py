@@ -17,7 +17,7 @@ from medppl.hyperparameters import LEAST_GAIN, Hyperprior, maximise
 class ScaledFit(NamedTuple):
     """EP at some log scales, with the gradient of its log evidence in them.
 
-    `information` is the diagonal of their Fisher information, were the weights uncorrelated.
+    Near the mode, `information` is their Fisher information, were the weights uncorrelated.
     """
 
     log_scales: np.ndarray
@@ -63,7 +63,10 @@ class LinearEvidence:
         the labels determine. It is exact at a fixed point of EP (Seeger, 2005).
         """
         prior = self.prior(log_scales)
-        posterior, fit = fit_ep(prior, self.X, self.labels, self.start, self.tolerance)
+        tolerance = self.tolerance
+        if self.groups is not None:  # L levels fix their scale to about 1/√L, and EP must do too
+            tolerance = min(tolerance, 0.5 / np.sqrt(len(self.groups)))
+        posterior, fit = fit_ep(prior, self.X, self.labels, self.start, tolerance)
         self.start = fit.resumed
 
         squares = (posterior.mean - prior.mean) ** 2 / prior.variance
@@ -74,8 +77,11 @@ class LinearEvidence:
         def by_scale(values: np.ndarray) -> np.ndarray:
             return np.bincount(self.scale + 1, values.sum(axis=0), len(log_scales) + 1)[1:]
 
-        gradient = by_scale(squares - determined)
-        information = by_scale(2 * determined**2)
+        length = by_scale(squares)
+        count = by_scale(determined)
+        gradient = length - count
+        # With this factor, a Newton step from afar is nearly MacKay's own, ½ log(length / count).
+        information = by_scale(2 * determined**2) * np.sqrt((length + 1) / (count + 1))
         return ScaledFit(log_scales, posterior, fit, fit.log_evidence, gradient, information)
 
     def maximised(
