@@ -17,11 +17,11 @@ from medppl.features.kernels import Rows, stack
 from medppl.inference import comparisons
 from medppl.inference.containers import Sites
 from medppl.inference.nuts import Draws, Run, Sampler, log_joint
+from medppl.inference.problem import Problem
 from medppl.inference.report import Findings, Marginals
 from medppl.inference.span import Scaled, Span, for_jax, lower_root, padded_rows
 from medppl.likelihoods.base import ScoreMoments
 from medppl.models import logistic_model, roughness_matrix, softmax_model, svm_model
-from medppl.stream.conditioned import Problem
 
 LEAST_ESS = 400
 LEAST_PATH = 1.5  # in posterior sds; a quarter turn, π/2, gives an independent draw
@@ -49,7 +49,7 @@ class Conditional:
     @classmethod
     def each(cls, problem: Problem, posterior: Posterior) -> list[Conditional]:
         """The independent parts of a classifier's posterior."""
-        if problem.margin == "logistic":
+        if problem.likelihood.is_likelihood:
             return [cls(problem, posterior, slice(0, len(posterior.mean)))]
         return [cls(problem, posterior, slice(k, k + 1)) for k in range(len(posterior.mean))]
 
@@ -61,11 +61,11 @@ class Conditional:
     def model(self) -> tuple[Callable[..., Any], dict[str, Any]]:
         """The model and its arguments. Nothing that EP found is among them."""
         problem, classes = self.problem, self._class_axis
-        mean, sd = problem.prior_mean, problem.prior_sd
+        mean, sd = problem.prior_mean[-1], problem.prior_sd[-1]
         with jax.enable_x64(True):  # or NumPyro would round to single precision
             prior = dist.Normal(mean[:-1].copy(), sd[:-1].copy()).expand_by(classes).to_event()
             slope = np.zeros(len(sd) - 1)
-            if problem.inherited:
+            if problem.fixed:
                 mean, lower = self._prior.mean, lower_root(self._prior.root)
                 prior = dist.MultivariateNormal(mean[:-1].copy(), scale_tril=lower[:-1, :-1])
                 slope, sd = np.linalg.solve(lower[:-1, :-1].T, lower[-1, :-1]), lower[-1]
@@ -83,8 +83,10 @@ class Conditional:
     def prior(self) -> Conditional:
         """With the unsmoothed prior as the belief, so that its exact draws are the prior's."""
         problem, copies = self.problem, (len(self.posterior.mean), 1)
-        plain = Diagonal(np.tile(problem.prior_mean, copies), np.tile(problem.prior_sd**2, copies))
-        return replace(self, posterior=problem.inherited or plain)
+        plain = Diagonal(
+            np.tile(problem.prior_mean[-1], copies), np.tile(problem.prior_sd[-1] ** 2, copies)
+        )
+        return replace(self, posterior=problem.fixed or plain)
 
     def nuts_draws(self, run: Run, rng: np.random.Generator) -> Draws:
         """NUTS on the model, with EP's Gaussian as a preconditioner and no more."""
@@ -160,7 +162,7 @@ class Conditional:
     @property
     def covered(self) -> str:
         """What `findings` covers."""
-        start = "the posterior in its file" if self.problem.inherited else "the prior"
+        start = "the posterior in its file" if self.problem.fixed else "the prior"
         return (
             f"EP's approximate posterior against NUTS, from {start} through all "
             f"{len(self.problem.codes):,} kept labels. The prior's settings are taken as given."
@@ -172,7 +174,7 @@ class Conditional:
 
     @property
     def _function(self) -> Callable[..., Any]:
-        if self.problem.margin == "exponential":
+        if not self.problem.likelihood.is_likelihood:
             return svm_model
         return softmax_model if self._class_axis else logistic_model
 
@@ -200,7 +202,7 @@ class Conditional:
         return {
             "X": rows(problem.features),
             "y": y,
-            "C": problem.C,
+            "C": problem.likelihood.C,
             "M": M,
             "beta": problem.beta,
             "weights": problem.weights.copy(),
@@ -209,16 +211,16 @@ class Conditional:
 
     @cached_property
     def _prior(self) -> Gaussian:
-        if self.problem.inherited:
-            return self.problem.inherited.marginal(self.scores.start)
-        return Gaussian(self.problem.prior_mean, np.diag(self.problem.prior_sd))
+        if self.problem.fixed:
+            return self.problem.fixed.marginal(self.scores.start)
+        return Gaussian(self.problem.prior_mean[-1], np.diag(self.problem.prior_sd[-1]))
 
     @cached_property
     def _span(self) -> Span | Scaled:
         """Coordinates in which the prior is white, and EP's Gaussian nearly diagonal."""
         problem = self.problem
         if sparse.issparse(problem.features):
-            return Scaled(problem.prior_mean, problem.prior_sd)
+            return Scaled(problem.prior_mean[-1], problem.prior_sd[-1])
         seen = [x for x in (problem.features, problem.graph_features) if x is not None]
         roots = [
             self.posterior.marginal(k).root for k in range(self.scores.start, self.scores.stop)

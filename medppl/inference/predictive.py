@@ -11,8 +11,8 @@ from scipy.stats import norm
 
 from medppl.features.kernels import Rows
 from medppl.inference.containers import Sites
+from medppl.inference.problem import Problem
 from medppl.models import roughness_matrix
-from medppl.stream.conditioned import Problem
 
 
 def scores(features: Rows, weights: np.ndarray) -> np.ndarray:
@@ -80,7 +80,7 @@ def _for_each_row(
     problem: Problem, weights: np.ndarray, function: Callable[[np.ndarray], np.ndarray]
 ) -> np.ndarray:
     """A function of the log odds (draw, row, score), a few draws at a time to spare memory."""
-    flat = problem.C * weights.reshape(1, -1, *weights.shape[2:])
+    flat = problem.likelihood.C * weights.reshape(1, -1, *weights.shape[2:])
     blocks = np.array_split(flat, -(-flat.shape[1] // 16), axis=1)
     found = np.concatenate([function(scores(problem.features, block)[0]) for block in blocks])
     return found.reshape(*weights.shape[:2], -1)

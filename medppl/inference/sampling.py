@@ -195,7 +195,7 @@ def _kept_names(target: Target, var_names: Any, with_scores: bool) -> list[str]:
 
 def _with_likelihood(target: Target) -> Conditional:
     part = target.parts[0]
-    if not isinstance(part, Conditional) or part.problem.margin != "logistic":
+    if not isinstance(part, Conditional) or not part.problem.likelihood.is_likelihood:
         raise ValueError(
             "log_likelihood and posterior_predictive need a likelihood, which neither MED nor the "
             'hinge has. Use BayesianSVC with its default, margin="logistic".'

@@ -16,6 +16,7 @@ from medppl.inference.conditional import Conditional
 from medppl.inference.containers import InferenceData, Sites, to_arviz
 from medppl.inference.med_update import MEDUpdate
 from medppl.inference.nuts import Run
+from medppl.inference.problem import Problem
 from medppl.med.posterior import MEDPosterior
 from medppl.stream.conditioned import Conditioned
 from medppl.stream.sequential import Sequential
@@ -132,7 +133,7 @@ class Target:
 
 def _parts(state: State) -> Sequence[Part]:
     if isinstance(state, Conditioned):
-        return Conditional.each(state.problem(), state.posterior)
+        return Conditional.each(Problem.of(state), state.posterior)
     assert isinstance(state, Sequential)
     return [MEDUpdate.of(each) for each in state.posteriors]
 

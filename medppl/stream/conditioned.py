@@ -6,10 +6,9 @@ changed, everything is worked out afresh from the kept rows, which happens ever 
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple, Self
+from typing import Self
 
 import numpy as np
-from scipy import sparse
 
 from medppl.ep.fit import EPFit, Labels, Start
 from medppl.ep.posteriors import Posterior
@@ -20,7 +19,7 @@ from medppl.settings.linear import Guess
 from medppl.settings.prior import FixedPrior, Prior
 from medppl.stream.forgetting import Learner, leader, learned, learners_for
 from medppl.stream.inputs import Inputs
-from medppl.stream.labels import KeptLabels, weights_and_tilt
+from medppl.stream.labels import KeptLabels
 from medppl.stream.memory import Arrivals, LabelledRows
 from medppl.stream.review import Review
 from medppl.stream.staleness import LastFit
@@ -30,28 +29,6 @@ from medppl.uncertainty.mixture import Mixture
 
 # The settings that shape neither the features nor the prior.
 FREE = ("C", "max_rank", "memory_mb", "class_weight", "seed", "n_neighbors", "warmup_rows")
-
-
-class Problem(NamedTuple):
-    """All that defines the posterior of the weights W, whose rows give the scores f = Wφ.
-
-    A row of W has the prior N(`prior_mean`, `prior_sd`²) times exp(−β fᵀLf) over the graph's rows;
-    or, in a model from a format 1 file, `inherited`. Row i adds P(y_i | f_i)^w_i exp(t_iᵀf_i).
-    """
-
-    features: Rows
-    codes: np.ndarray
-    weights: np.ndarray
-    tilt: np.ndarray
-    names: np.ndarray
-    margin: str
-    C: float
-    prior_mean: np.ndarray
-    prior_sd: np.ndarray
-    graph_features: np.ndarray | None
-    laplacian: sparse.csr_array | None
-    beta: float
-    inherited: Posterior | None
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -89,29 +66,6 @@ class Conditioned(State):
 
     def detail(self, variance: np.ndarray) -> np.ndarray:
         return self.prior.detail(variance)
-
-    def problem(self) -> Problem:
-        """The posterior's ingredients, for a NumPyro model. Nothing that EP found is among them."""
-        prior = self.prior
-        weights, tilt = weights_and_tilt(self.inputs, leader(self.learners))
-        rows = np.flatnonzero(weights)
-        kept = self.inputs.memory.kept.taken(rows)
-        size = self.features.rank + 1
-        return Problem(
-            features=self.features(kept.rows),
-            codes=kept.codes,
-            weights=weights[rows],
-            tilt=tilt[rows],
-            names=kept.names,
-            margin=self.inputs.options.margin,
-            C=self.inputs.options.C,
-            prior_mean=prior.means[-1] if isinstance(prior, Prior) else np.zeros(size),
-            prior_sd=prior.sd if isinstance(prior, Prior) else np.ones(size),
-            graph_features=prior.graph.features(self.features) if prior.graph else None,
-            laplacian=prior.graph.laplacian if prior.graph else None,
-            beta=self.beta,
-            inherited=prior.posterior if isinstance(prior, FixedPrior) else None,
-        )
 
     @classmethod
     def _first(cls, inputs: Inputs) -> tuple[Self, np.ndarray]:
