@@ -12,8 +12,8 @@ from medppl.settings.scales import LinearEvidence
 from medppl.terms.model import SHARED, Terms
 from medppl.terms.priors import WeightPrior
 
-FLOOR = 0.6  # in log odds for each sd of a column, or for half the step between two levels
-FEW_LABELS = 4  # for each coordinate; at this count the floor is halfway to its full height
+FLOOR = 0.8  # in log odds for each sd of a column, or for half the step between two levels
+FEW_LABELS = 6  # for each coordinate; at this count the floor is halfway to its full height
 
 
 class Guess(NamedTuple):
