@@ -93,7 +93,7 @@ def test_cheaper_forms_keep_the_joint_mean_and_nearly_its_variance(rng, form):
     is_wide = form == "diagonal"
     rows = sparse.csr_array(X) if is_wide else X
     prior = independent_prior(np.zeros(8), np.ones(8), labels, is_wide=is_wide, form=ByClass)
-    cheap, _ = fit_ep(prior, rows, labels)
+    cheap, _ = fit_ep(prior, rows, labels, tolerance=1e-3)
     mean, variance = exact.scores(X).contrasts()
     found, spread = cheap.scores(rows).contrasts()
     assert np.max(np.abs(found - mean) / np.sqrt(variance)) < 0.4
@@ -215,6 +215,19 @@ def test_platt_scaling_finds_the_slope_and_every_prediction_shares_it(rng, size,
     assert_allclose(found.probabilities(few), draws.mean(axis=0), atol=0.015)
     assert_allclose(found.quantiles(few, [0.5])[0], np.median(draws, axis=0), atol=0.04)
     assert_allclose(found.match(few, codes[:10]).sites, plain.match(few, codes[:10]).sites)
+
+
+@pytest.mark.parametrize("margin", ["logistic", "exponential"])
+@pytest.mark.parametrize("size", [2, 3])
+def test_one_row_takes_one_sweep_to_the_fixed_point(rng, margin, size):
+    X = rng.normal(size=(1, 4))
+    labels = Labels(likelihood_for(margin, 20.0, size), np.array([1]), np.ones(1))
+    prior = independent_prior(rng.normal(size=(labels.n_scores, 4)), np.ones(4), labels)
+    found, fit = fit_ep(prior, X, labels)
+    expected, _ = fit_ep(prior, X, labels, fit.resumed, tolerance=1e-4)
+    assert_allclose(found.mean, expected.mean, atol=1e-4)
+    assert_allclose(found.variance, expected.variance, atol=1e-4)
+    assert_allclose(fit.cavity.mean, X @ prior.mean.T, atol=1e-6)
 
 
 def test_the_amplitude_does_not_run_away_on_many_classes_that_separate(rng):

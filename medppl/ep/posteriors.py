@@ -34,6 +34,10 @@ def fit_ep[P: Posterior](
 ) -> tuple[P, EPFit]:
     """The posterior given the labels of rows X, and what else EP found."""
     solve = prior.solver(X, labels.likelihood)
+    if start is None and X.shape[0] == 1 and labels.weights[0] == 1 and not np.any(labels.tilt):
+        # One row's cavity is the prior, so one sweep is all of EP: assumed density filtering.
+        start = Start.at(prior.scores(X), labels)
+        tolerance = np.inf
     start = start or cold_start(solve, prior.scores(X), labels, X.shape[1])
     solution, fit = propagate(solve, X @ prior.mean.T, labels, start, tolerance)
     return solution.posterior(), fit

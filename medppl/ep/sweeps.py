@@ -42,7 +42,8 @@ def propagate[P](
         scores = ScoreMoments(prior_mean + solution.scores.mean, solution.scores.covariance)
         fit = EPFit(labels, sites, prior_mean, scores, solution.log_det, damping)
         # Quasi-random averages are a little rough, and can keep a long run from settling.
-        if _next_move(fit, solution.error) <= tolerance * max(sweep / 40, 1):
+        enough = tolerance * max(sweep / 40, 1)
+        if enough == np.inf or _next_move(fit, solution.error) <= enough:
             return solution, fit
 
         if last_mean is not None:

@@ -71,7 +71,8 @@ class FeatureMap:
 
     def encoded_times(self, blocks: Iterable[Rows], weights: np.ndarray) -> np.ndarray:
         """`times`, for blocks of rows that have been through `terms`."""
-        slopes, basis = weights[:, :-1].T, self.basis
+        slopes = weights[:, :-1].T
+        basis = self.basis
         if not basis:
             return np.concatenate([each @ slopes for each in blocks]) + weights[:, -1]
         own, curved = np.split(slopes, [len(self.explicit)])
@@ -112,7 +113,8 @@ class FeatureMap:
         if not self.basis:
             return self
         # Pivoting among all rows would favour outliers, so the first that fit go first.
-        basis, room = self.basis, max(max_rank - self.basis.rank, 0)
+        basis = self.basis
+        room = max(max_rank - basis.rank, 0)
         for rows in (columns[:room], columns[room : room + max(max_rank, 500)]):
             basis = basis.grown(rows, max_rank - basis.rank)
         return replace(self, basis=basis)

@@ -43,8 +43,9 @@ class Logistic(LogOddsLikelihood, MarginLikelihood):
     def probabilities(self, scores: ScoreMoments) -> np.ndarray:
         mean, variance = self.log_odds(scores)
         offset, _, z = _mixture(-np.abs(mean[:, 0]), variance[:, 0])
-        rarer = (np.exp(offset) * SHARES.dot(ndtr(z)))[:, None]
-        return np.where((mean > 0) == [False, True], 1 - rarer, rarer)
+        rarer = np.exp(offset) * SHARES.dot(ndtr(z))
+        is_second = mean[:, 0] > 0  # each class is the rarer or 1 minus it, with all its digits
+        return np.column_stack([np.abs(~is_second - rarer), np.abs(is_second - rarer)])
 
     def quantiles(self, scores: ScoreMoments, levels: list[float]) -> np.ndarray:
         mean, variance = self.log_odds(scores)

@@ -191,7 +191,7 @@ class Conditioned(State):
         if old and isinstance(prior, FixedPrior):  # its calibration rests on the lost rows too
             likelihood = replace(old.likelihood, C=likelihood.C)
         elif fit:
-            likelihood = likelihood.calibrated(fit.cavity, kept.sample.codes, kept.sample.weights)
+            likelihood = fit.calibrated
 
         learners = []
         for learner in old.learners if old else learners_for(inputs.options.forgetting, posterior):

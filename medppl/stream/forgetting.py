@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from operator import attrgetter
 
 import numpy as np
-from scipy.special import logsumexp
+from scipy.special import softmax
 
-from medppl.ep.fit import Labels
+from medppl.ep.fit import EPFit, Labels
 from medppl.ep.posteriors import Posterior, fit_ep
 from medppl.features.kernels import Rows
 from medppl.stream.memory import LabelledRows, Memory
@@ -44,6 +44,14 @@ class Learner:
         lost = 1 - float(self._share(1, n_labels)) if self.rate or self.span < np.inf else 0.0
         return self if lost == self.lost else replace(self, lost=lost)
 
+    def faded(self, prior: Posterior | None) -> Learner:
+        """With the share `lost` of its evidence taken out of the posterior."""
+        if not (prior and self.lost):
+            return self
+        if self.lost >= 1 - FORGOTTEN:
+            return replace(self, posterior=prior)
+        return replace(self, posterior=self.posterior.faded(prior, 1 - self.lost))
+
     def _share(self, n_batches: np.ndarray | int, n_labels: np.ndarray | int) -> np.ndarray:
         return (1 - self.rate) ** n_batches * np.exp(-n_labels / self.span)
 
@@ -68,41 +76,52 @@ def learned(
 
     Only forgetting needs the `prior`.
     """
-    n, after = len(labels.codes), []
-    change = -np.expm1(-n / LABELS_BETWEEN_CHANGES) if len(learners) > 1 else 0.0
-    fresh = _conditioned(prior, X, labels, True) if prior and change else None
-    for learner in (each.aged(n) for each in learners):
-        posterior = learner.posterior
-        if prior and learner.lost:
-            is_left = learner.lost < 1 - FORGOTTEN
-            posterior = posterior.faded(prior, 1 - learner.lost) if is_left else prior
-        posterior, stayed = _conditioned(posterior, X, labels, bool(change))
-        if fresh:
-            changed = -np.inf
-            if learner.restarts:
-                stayed, changed = stayed + np.log1p(-change), fresh[1] + np.log(change)
-            if changed > stayed:
-                learner, posterior = replace(learner, since=clock, lost=1.0), fresh[0]
-            log_weight = learner.log_weight + np.logaddexp(stayed, changed)
-            learner = replace(learner, log_weight=log_weight)
-        after.append(replace(learner, posterior=posterior))
-    if not change:
-        return tuple(after)
-    # The pace of drift can change too, so no learner is ever ruled out.
-    weights = np.array([each.log_weight for each in after])
-    weights = (1 - change) * np.exp(weights - logsumexp(weights)) + change / len(after)
-    after = [replace(e, log_weight=float(np.log(w))) for e, w in zip(after, weights, strict=True)]
+    n_labels = len(labels.codes)
+    faded = [each.aged(n_labels).faded(prior) for each in learners]
+    if n_labels == 0:
+        return tuple(faded)
+    if len(learners) == 1:
+        (only,) = faded
+        return (replace(only, posterior=fit_ep(only.posterior, X, labels)[0]),)
+
+    assert prior
+    hazard = -np.expm1(-n_labels / LABELS_BETWEEN_CHANGES)
+    fresh = fit_ep(prior, X, labels)
+    after = [
+        _scored(each, fit_ep(each.posterior, X, labels), fresh, hazard, clock) for each in faded
+    ]
+    # The pace of drift can change too, so no learner is ever ruled out: the fixed share of
+    # Herbster and Warmuth (1998).
+    weights = softmax([each.log_weight for each in after])
+    log_weights = np.log((1 - hazard) * weights + hazard / len(after)).tolist()
+    after = [replace(each, log_weight=w) for each, w in zip(after, log_weights, strict=True)]
     # A learner that restarted a while ago drops those labels only now, when it takes the lead.
-    new, since = after[best := int(weights.argmax())], leader(learners).since
-    after[best] = replace(new, lost=max(new.lost, (new.since - since) / max(clock - since, 1)))
+    best = int(np.argmax(log_weights))
+    since = leader(learners).since
+    dropped = (after[best].since - since) / max(clock - since, 1)
+    after[best] = replace(after[best], lost=max(after[best].lost, dropped))
     return tuple(after)
 
 
-def _conditioned(
-    posterior: Posterior, X: Rows, labels: Labels, is_scored: bool
-) -> tuple[Posterior, float]:
-    """The belief given a batch, and if that `is_scored`, the log evidence of its labels."""
-    if len(labels.codes) == 0:
-        return posterior, 0.0
-    posterior, info = fit_ep(posterior, X, labels)
-    return posterior, info.log_evidence if is_scored else np.nan
+def _scored(
+    learner: Learner,
+    continued: tuple[Posterior, EPFit],
+    fresh: tuple[Posterior, EPFit],
+    hazard: float,
+    clock: int,
+) -> Learner:
+    """With the batch's evidence in its weight, and the likelier of its own fit and a fresh start.
+
+    `hazard` is the prior probability of a change. This is Bayesian online changepoint detection
+    (Adams and MacKay, 2007), keeping only the most probable run.
+    """
+    posterior, fit = continued
+    log_evidence = fit.log_evidence
+    if learner.restarts:
+        stayed = fit.log_evidence + np.log1p(-hazard)
+        changed = fresh[1].log_evidence + np.log(hazard)
+        log_evidence = np.logaddexp(stayed, changed)
+        if changed > stayed:
+            learner = replace(learner, since=clock, lost=1.0)
+            posterior = fresh[0]
+    return replace(learner, posterior=posterior, log_weight=learner.log_weight + log_evidence)

@@ -32,7 +32,8 @@ class Record(NamedTuple):
 
 def held_out_scores(chances: np.ndarray, codes: np.ndarray) -> tuple[float, float]:
     """The accuracy and mean log score of these forecasts."""
-    if (n := len(codes)) == 0:
+    n = len(codes)
+    if n == 0:
         return np.nan, np.nan
     log_score = np.log(chances[np.arange(n), codes] + 1e-300).sum() / n
     return np.count_nonzero(chances.argmax(axis=1) == codes) / n, float(log_score)
@@ -40,22 +41,20 @@ def held_out_scores(chances: np.ndarray, codes: np.ndarray) -> tuple[float, floa
 
 def recorded_weights(features: FeatureMap, posterior: Posterior, width: int) -> np.ndarray:
     """`Record.weights`, for a table of this many columns."""
-    found = np.full(
-        (2, len(posterior.mean), 0 if features.basis else min(width, MAX_WEIGHTS)), np.nan
-    )
-    if not features.basis:
-        own, units = features.terms.single_effects
-        columns = features.terms.source[own]
-        is_recorded = columns < MAX_WEIGHTS
-        own = own[is_recorded]
-        if (
-            isinstance(posterior, FullCovariance) and len(posterior.mean) > 1
-        ):  # the softmax has no common level
-            picks = np.eye(features.rank + 1)[own]
-            mean, variance = (each.T for each in posterior.scores(picks).contrasts())
-        else:
-            mean, variance = posterior.mean.take(own, 1), posterior.variance.take(own, 1)
-        found[:, :, columns[is_recorded]] = np.array([mean, variance**0.5]) * units[is_recorded]
+    n_scores = len(posterior.mean)
+    if features.basis:
+        return np.zeros((2, n_scores, 0))
+    own, units = features.terms.single_effects
+    is_recorded = features.terms.source[own] < MAX_WEIGHTS
+    own = own[is_recorded]
+    if isinstance(posterior, FullCovariance) and n_scores > 1:  # the softmax has no common level
+        picks = np.eye(features.rank + 1)[own]
+        mean, variance = (each.T for each in posterior.scores(picks).contrasts())
+    else:
+        mean = posterior.mean.take(own, 1)
+        variance = posterior.variance.take(own, 1)
+    found = np.full((2, n_scores, min(width, MAX_WEIGHTS)), np.nan)
+    found[:, :, features.terms.source[own]] = np.array([mean, variance**0.5]) * units[is_recorded]
     return found
 
 

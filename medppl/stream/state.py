@@ -147,7 +147,7 @@ class State(ABC):
         return self.likelihood.probabilities(self._scores(self.posterior, X))
 
     def probability_quantiles(self, X: Rows, levels: list[float]) -> np.ndarray:
-        """Quantiles of the probabilities at two mirrored `levels`, with axes (level, row, class)."""
+        """The probabilities' quantiles at two mirrored `levels`, with axes (level, row, class)."""
         if self.inputs.n_scores > 1:
             return self.likelihood.quantiles(self.scores(X), levels)
         parts = []
