@@ -17,7 +17,8 @@ from medppl import sample  # loaded before the clock starts, as NumPyro is
 
 def clarabel(X, y, gram):
     """The dual, with its quadratic term as a Gram matrix (as printed) or factored."""
-    alpha, Z = cp.Variable(len(y)), X * y[:, None]
+    alpha = cp.Variable(len(y))
+    Z = X * y[:, None]
     quadratic = cp.quad_form(alpha, cp.psd_wrap(Z @ Z.T)) if gram else cp.sum_squares(Z.T @ alpha)
     objective = cp.sum(alpha + cp.log(1 - alpha / 10)) - quadratic / 2
     cp.Problem(cp.Maximize(objective), [alpha >= 0, y @ alpha == 0]).solve(solver="CLARABEL")

@@ -63,7 +63,8 @@ def drifting(kind, seed):
 def gas():
     """The six gases in time order, in batches of 50: the first feature of each of 16 sensors."""
     data = np.load(DATA / "gas_drift.npz")
-    X, y = data["X"][:, ::8].astype(float), data["y"].astype(int) - 1
+    X = data["X"][:, ::8].astype(float)
+    y = data["y"].astype(int) - 1
     X = (X - X[:250].mean(axis=0)) / X[:250].std(axis=0)
     return [(X[i : i + 50], y[i : i + 50]) for i in range(0, len(y), 50)]
 
@@ -72,14 +73,17 @@ class Windowed:
     """Logistic regression on the last few batches."""
 
     def __init__(self, size):
-        self.size, self.batches = size, []
+        self.size = size
+        self.batches = []
 
     def partial_fit(self, X, y, classes):
-        self.batches, self.n_classes = [*self.batches, (X, y)][-self.size :], len(classes)
+        self.batches = [*self.batches, (X, y)][-self.size :]
+        self.n_classes = len(classes)
 
     def predict_proba(self, X):
         rows, y = labelled(self.batches)
-        found, seen = np.zeros((len(X), self.n_classes)), np.unique(y)
+        found = np.zeros((len(X), self.n_classes))
+        seen = np.unique(y)
         model = make_pipeline(StandardScaler(), LogisticRegression(max_iter=500))
         found[:, seen] = model.fit(rows, y).predict_proba(X) if len(seen) > 1 else 1
         return found
@@ -103,7 +107,8 @@ class River:
 
 def forecast_loss(model, batches):
     """The log loss of each batch from the sixth, before it is learned from; floored at 1e-6."""
-    losses, classes = [], np.unique(np.concatenate([y for _, y in batches]))
+    losses = []
+    classes = np.unique(np.concatenate([y for _, y in batches]))
     for number, (X, y) in enumerate(batches):
         if number >= 5:
             losses.extend(-np.log(model.predict_proba(X)[np.arange(len(y)), y].clip(1e-6)))

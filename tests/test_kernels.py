@@ -202,3 +202,27 @@ def test_wide_margins_can_be_sampled_and_adapted(rng, clf):
     assert_allclose(scores.var(axis=0), variance, rtol=4 * np.sqrt(2 / 4000))
     adapted = medppl.adapt(clf, X[600:], "descent")
     assert adapted.score(X[600:], y[600:]) > clf.score(X[600:], y[600:]) - 0.02
+
+
+def test_copies_of_rows_teach_a_kernel_med_nothing_new(rng):
+    X, y = blobs(rng, 1150, 10)
+    once = medppl.MEDClassifier("rbf").fit(X[:150], y[:150]).predict_proba(X[150:])
+    copies = np.tile(X[:150], (5, 1)), np.tile(y[:150], 5)
+    at_once = medppl.MEDClassifier("rbf").fit(*copies)
+    assert_allclose(at_once.predict_proba(X[150:]), once, atol=0.03)
+    streamed = stream(medppl.MEDClassifier("rbf"), *copies, 150)
+    confidence = streamed.predict_proba(X[150:]).max(axis=1).mean()
+    assert confidence < streamed.score(X[150:], y[150:]) + 0.04
+
+
+def test_auto_takes_up_smoothing_after_the_warm_up_once_it_helps():
+    X, y = make_moons(1400, noise=0.08, random_state=0)
+    shown = np.where(np.arange(1400) < 12, y, np.nan)
+    scores = []
+    for beta in (0, "auto"):
+        clf = medppl.MEDClassifier("rbf", beta=beta, warmup_rows=20)
+        clf.partial_fit(X[:20], shown[:20])  # too few unlabelled rows for a graph
+        assert clf.state_.is_settled
+        scores.append(clf.partial_fit(X[20:400], shown[20:400]).score(X[400:], y[400:]))
+    assert clf.history_["beta"].gt(0).tolist() == [False, True]
+    assert scores[1] > max(0.98, scores[0] + 0.03)

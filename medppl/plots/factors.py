@@ -86,7 +86,10 @@ def _draw_pairs(
 ) -> list[Line2D]:
     """Priors hollow at x − gap and posteriors filled at x + gap, which are the arrays' two rows."""
     places = np.array([x - gap, x + gap])
-    ax.plot(places.T.ravel(), means.T.ravel(), color=color, lw=0.7, alpha=0.6)
+    ax.plot(places, means, color=color, lw=0.7, alpha=0.6)
+    carried = np.isclose(means[1, :-1], means[0, 1:])  # a posterior that is the next prior
+    ends = np.array([places[1, :-1], places[0, 1:]])[:, carried]
+    ax.hlines(means[0, 1:][carried], *ends, color=color, lw=0.7, alpha=0.6)
     markers = []
     for place, mean, error, fill in zip(places, means, errors, ("white", color), strict=True):
         ax.errorbar(place, mean, error, fmt="none", color=color, lw=0.8, alpha=0.5)
