@@ -225,4 +225,4 @@ def test_auto_takes_up_smoothing_after_the_warm_up_once_it_helps():
         assert clf.state_.is_settled
         scores.append(clf.partial_fit(X[20:400], shown[20:400]).score(X[400:], y[400:]))
     assert clf.history_["beta"].gt(0).tolist() == [False, True]
-    assert scores[1] > max(0.98, scores[0] + 0.03)
+    assert scores[1] > scores[0] + 0.05
