@@ -117,7 +117,9 @@ class Correction(NamedTuple):
         """Log odds with axes (draw, row, score), right for each row on its own."""
         f, features = source.log_odds(self.columns(rows), self.coordinates)
         change, variance = self.change.moments(features)
-        covariance = ScoreMoments(f.mean, f.covariance * draws.gain.mean() ** 2).widened(variance)[1]
+        covariance = ScoreMoments(f.mean, f.covariance * draws.gain.mean() ** 2).widened(variance)[
+            1
+        ]
         # Evenly spaced quantiles in random order steady an interval's ends.
         count, n_scores = draws.offset.shape
         quantiles = ndtri((np.arange(count) + 0.5) / count)

@@ -36,8 +36,8 @@ class ColumnMoments:
         self.new = rows
         if not self.is_sparse:
             self._clean(rows)
-        self.class_means, self.class_variances = _moments(self.old, reference.members)
-        self.mean, self.variance = (x[0] for x in _moments(self.new, np.ones((1, rows.shape[0]))))
+        self.class_means, self.class_variances = moments_of(self.old, reference.members)
+        self.mean, self.variance = (x[0] for x in moments_of(self.new, np.ones((1, rows.shape[0]))))
         if not self.is_sparse:
             deviations = np.nan_to_num(self.old - self.class_means[reference.codes])
             self.class_fourths = reference.members @ np.square(deviations**2)
@@ -112,16 +112,13 @@ class ColumnMoments:
         """
         chosen = np.argsort(-self.information)[:CORRELATED]
         weights = balance @ self.reference.members
-        old = _covariance(dense(self.old[:, chosen]) * self.unit[chosen], weights)
-        new = _covariance(
-            dense(self.new[:, chosen]) * self.unit[chosen], np.ones(self.new.shape[0])
-        )
-        varies = np.flatnonzero(np.minimum(old.diagonal(), new.diagonal()) > 1e-8)
+        old = correlations(dense(self.old[:, chosen]), weights)
+        new = correlations(dense(self.new[:, chosen]), np.ones(self.new.shape[0]))
+        varies = np.flatnonzero(old.diagonal() * new.diagonal())
         if len(varies) < 2:
             return np.inf
-        old, new = (each[np.ix_(varies, varies)] for each in (old, new))
-        old, new = (x / np.sqrt(np.outer(x.diagonal(), x.diagonal())) for x in (old, new))
-        return len(varies) * (len(varies) - 1) / (np.sum((old - new) ** 2) + 1e-12)
+        squares = np.sum((old - new)[np.ix_(varies, varies)] ** 2)
+        return len(varies) * (len(varies) - 1) / (squares + 1e-12)
 
     def _clean(self, target: np.ndarray) -> None:
         """Keep the numeric columns. A far cell of the reference is a code, and so like a gap."""
@@ -138,7 +135,7 @@ class ColumnMoments:
         ordered = np.sort(new, axis=0)
         last = np.maximum(np.sum(~np.isnan(new), axis=0) - 1, 0)
         low, high = np.take_along_axis(ordered, np.outer([0.05, 0.95], last).round().astype(int), 0)
-        variance = _moments(self.old, self.reference.members.mean(axis=0, keepdims=True))[1][0]
+        variance = moments_of(self.old, self.reference.members.mean(axis=0, keepdims=True))[1][0]
         reach = 2 * np.fmax(high - low, 3 * np.sqrt(variance))
         self.new = np.clip(new, low - reach, high + reach)
         is_wild = np.abs(self.new - new) > 0
@@ -197,7 +194,7 @@ def _categorical(reference: ReferenceSample, rows: Rows) -> np.ndarray:
     return np.union1d(flags, reference.source.categories).astype(int)
 
 
-def _moments(rows: Rows, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def moments_of(rows: Rows, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The columns' means and variances past their gaps, for each row of `weights`.
 
     A row of weights that meets only gaps takes those of all rows, or else NaN.
@@ -214,10 +211,12 @@ def _moments(rows: Rows, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return origin + means, np.maximum(weights @ cells**2 / totals - means**2, 0)
 
 
-def _covariance(rows: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """With each gap at its column's mean."""
-    deviations = np.nan_to_num(rows - _moments(rows, weights[None])[0])
-    return (deviations.T * weights) @ deviations / weights.sum()
+def correlations(rows: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """With each gap at its column's mean, and zeros for a column that does not vary."""
+    mean, variance = moments_of(rows, weights[None])
+    varies = variance > 1e-12 * np.fmax.reduce((rows - mean) ** 2)
+    z = np.nan_to_num(rows - mean) / np.sqrt(np.where(varies, variance, np.inf))
+    return (z.T * weights) @ z / weights.sum()
 
 
 def _beyond(change: np.ndarray, noise: np.ndarray) -> np.ndarray:

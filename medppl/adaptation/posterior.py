@@ -7,6 +7,7 @@ are functions of the same columns, only share out a kind's weight among its mode
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
+from operator import itemgetter
 from typing import NamedTuple
 
 import jax
@@ -22,7 +23,7 @@ from medppl.adaptation.weights import WeightChange, change_from_labels
 from medppl.features.kernels import Rows
 from medppl.inference.nuts import Run
 from medppl.likelihoods.calibration import logits, probabilities_of
-from medppl.models.drift import LEAST, UNSEEN
+from medppl.models.drift import CHANGE, LEAST, UNSEEN
 
 LEAST_WEIGHT = 0.01  # of a mode that is kept
 EVIDENCE_DRAWS = 256  # the fewest that weigh a mode
@@ -121,8 +122,11 @@ def _log_prior_weights(
         for each in others
     ])  # fmt: skip
     selected, refuted = histograms.log_selected(selection.selection)
-    undrifted = max(*by_columns[:, 0], histograms.log_mixed(levels, readings.moments.balance)[0])
-    contests = np.broadcast_arrays(selected, undrifted, np.logaddexp(by_columns[:, 1], refuted))
+    best = max(
+        *by_columns, histograms.log_mixed(levels, readings.moments.balance), key=itemgetter(0)
+    )
+    refuted = np.logaddexp(refuted, np.log(DOUBT / CHANGE) + best[1])
+    contests = np.broadcast_arrays(selected, best[0], np.logaddexp(by_columns[:, 1], refuted))
     p_selected, p_undrifted, p_drifted = softmax(contests, axis=0) + DOUBT
 
     as_undrifted = np.where(is_undrifted, np.log(p_undrifted @ if_drifted) - log_undrifted, -np.inf)

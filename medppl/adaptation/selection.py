@@ -6,14 +6,14 @@ Each of the three has a marginal likelihood, as a product over the columns (a co
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 from scipy.optimize import least_squares
 from scipy.special import expit, gammaln, logsumexp, ndtri
 
-from medppl.adaptation.movement import ColumnMoments, closest_mix
+from medppl.adaptation.movement import ColumnMoments, closest_mix, correlations, moments_of
 from medppl.adaptation.reference import ReferenceSample, effective_size
 from medppl.features.kernels import Rows, dense
 from medppl.models.drift import CHANGE
@@ -28,28 +28,35 @@ CONCENTRATIONS = np.geomspace(1, 1000, 7)
 
 @dataclass(frozen=True, eq=False)
 class Histogram:
-    """One column: the reference's `cells` with the bin of each, and the target's `counts`.
+    """A column, or a weighted sum of some: the reference's `cells` and `bins`, the target's `counts`.
 
     The last bin holds the gaps. `edges` is None for levels. `base` are the reference's own weights.
     Each log evidence is that of the counts, given other `weights` on the reference, which sum to 1.
+    The likelihood is raised to `power`.
     """
 
-    column: int
+    columns: tuple[int, ...]
     cells: np.ndarray
     bins: np.ndarray
     counts: np.ndarray
     edges: np.ndarray | None
     base: np.ndarray
+    power: float = 1.0
 
     @classmethod
     def of(
-        cls, column: int, cells: np.ndarray, new: np.ndarray, is_number: bool, base: np.ndarray
+        cls,
+        columns: tuple[int, ...],
+        cells: np.ndarray,
+        new: np.ndarray,
+        is_number: bool,
+        base: np.ndarray,
     ) -> Histogram:
         """Numbers are cut at the quantiles of both samples together, and at the ends of each."""
         present = [np.sort(each[~np.isnan(each)]) for each in (cells, new)]
         values = np.unique(np.concatenate(present))
         starts = values[1:]
-        is_number = is_number and all(len(each) for each in present)
+        is_number = is_number and len(starts) > 0 and all(len(each) for each in present)
         if is_number:
             shares = np.concatenate([np.full(len(each), 1 / len(each)) for each in present])
             levels = np.arange(1, BINS) / BINS
@@ -57,13 +64,11 @@ class Histogram:
             after = np.searchsorted(values, [*cuts, *(each[-1] for each in present)]) + 1
             at = np.searchsorted(values, [each[0] for each in present])
             starts = values[np.intersect1d([*after, *at], np.arange(1, len(values)))]
-
-        def binned(x: np.ndarray) -> np.ndarray:
-            return np.where(np.isnan(x), len(starts) + 1, np.searchsorted(starts, x, "right"))
-
-        counts = np.bincount(binned(new), minlength=len(starts) + 2)
-        edges = (starts + values[np.searchsorted(values, starts) - 1]) / 2 if is_number else None
-        return cls(column, cells, binned(cells), counts, edges, base)
+        edges = (starts + values[np.searchsorted(values, starts) - 1]) / 2
+        counts = np.bincount(_binned(new, edges), minlength=len(edges) + 2)
+        return cls(
+            columns, cells, _binned(cells, edges), counts, edges if is_number else None, base
+        )
 
     def shares(self, weights: np.ndarray) -> np.ndarray:
         return np.bincount(self.bins, weights, len(self.counts))
@@ -104,7 +109,8 @@ class Histogram:
         ends = np.r_[-np.inf, self.edges, np.inf][[occupied[0], occupied[-1] + 1]]
         lower, upper = np.interp(ends, values, scores).clip(-2.5, 2.5)
         size = effective_size(weights * self.raking_factors(weights))
-        in_range = self._laplace(shares, [0, lower / 2 + 1, upper / 2 - 1, 0], size)
+        z, covariance = self._fitted(shares, [0, lower / 2 + 1, upper / 2 - 1, 0], size)
+        in_range = self._log_likelihood(shares(z), size) + _log_occam(z, covariance)
         # Whatever the rule, it takes a uniform share of the rows, and cannot reach beyond them.
         total = self.counts.sum()
         unreachable = self.counts[self.shares(weights) == 0].sum()
@@ -113,24 +119,34 @@ class Histogram:
         return logsumexp([in_range, otherwise], b=[0.9, 0.1])
 
     def log_rescaled(self, weights: np.ndarray) -> float:
-        """The column has moved by N(0, 1) of its sds, and its log scale by N(0, 0.3²)."""
+        """The column has moved by N(0, 1) of its sds, and half the time its log scale by N(0, 0.3²)."""
         if self.edges is None:
             return -np.inf
         edges = self.edges
         values, below, _ = self._distribution(weights)
-        levels = np.linspace(0, 1, 65)  # few knots, so that the distribution function is smooth
+        # The search needs a smooth distribution function. The evidence is that of the real cells.
+        levels = np.linspace(0, 1, 33)
         knots = np.interp(levels, below, values)
         centre = knots[1:-1].mean()
         sd = knots[1:-1].std() or 1.0
         gaps = self.shares(weights)[-1]
 
+        def old_edges(z: np.ndarray) -> np.ndarray:
+            return centre + (edges - centre - sd * z[0]) * np.exp(-0.3 * z[1])
+
         def shares(z: np.ndarray) -> np.ndarray:
-            before = centre + (edges - centre - sd * z[0]) * np.exp(-0.3 * z[1])
-            cumulative = np.interp(before, knots, levels)
+            cumulative = np.interp(old_edges(z), knots, levels)
             return np.append((1 - gaps) * np.diff(cumulative, prepend=0, append=1), gaps)
 
+        size = effective_size(weights)
         median = np.interp(self.counts[:-1].sum() / 2, self.counts[:-2].cumsum(), edges)
-        return self._laplace(shares, [(median - knots[32]) / sd, 0], effective_size(weights))
+        z, covariance = self._fitted(shares, [(median - np.median(knots)) / sd, 0], size)
+        moved = np.bincount(_binned(self.cells, old_edges(z)), weights, len(self.counts))
+        log_likelihood = self._log_likelihood(moved, size)
+        if len(self.columns) > 1:
+            return log_likelihood  # a sum moves with its columns, which pay for that
+        savage_dickey = -(z[1] ** 2 / covariance[1, 1] + np.log(covariance[1, 1])) / 2
+        return log_likelihood + _log_occam(z, covariance) + logsumexp([0, savage_dickey], b=0.5)
 
     def _distribution(self, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The distinct values, their mid-ranks as shares, and each cell's place among them."""
@@ -162,14 +178,14 @@ class Histogram:
         alpha = size * shares + (0.5 if self.edges is None else 2 / len(shares))
         alpha /= 1 + alpha.sum() / limit
         normaliser = gammaln(alpha.sum() + self.counts.sum()) - gammaln(alpha.sum())
-        return np.sum(gammaln(alpha + self.counts) - gammaln(alpha)) - normaliser
+        return self.power * (np.sum(gammaln(alpha + self.counts) - gammaln(alpha)) - normaliser)
 
-    def _laplace(
+    def _fitted(
         self, shares: Callable[[np.ndarray], np.ndarray], start: list[float], size: float
-    ) -> float:
-        """The log evidence for `shares(z)` with z ~ N(0, I), by Gauss–Newton on their roots."""
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The posterior mode and covariance of z ~ N(0, I), by Gauss–Newton on √shares(z)."""
         total = self.counts.sum()
-        sd = np.sqrt(1 / total + 1 / size) / 2
+        sd = np.sqrt((1 / total + 1 / size) / self.power) / 2
         floor = 0.25 / total + 0.25 / size
 
         def residuals(z: np.ndarray) -> np.ndarray:
@@ -177,38 +193,53 @@ class Histogram:
             return np.append(misfit / sd, z)
 
         fit = least_squares(residuals, np.clip(start, -8, 8), bounds=(-9, 9), ftol=1e-3)
-        occam = fit.x @ fit.x / 2 + np.linalg.slogdet(fit.jac.T @ fit.jac).logabsdet / 2
-        return self._log_likelihood(shares(fit.x), size) - occam
+        return fit.x, np.linalg.inv(fit.jac.T @ fit.jac)
 
 
 class Selection(NamedTuple):
     """The columns that chose the rows, each row's relative chance, and their part of the evidence."""
 
-    columns: list[int]
+    histograms: list[Histogram]
     factors: np.ndarray
     log_evidence: float
 
+    @property
+    def columns(self) -> list[int]:
+        return sorted({column for each in self.histograms for column in each.columns})
+
 
 class Histograms:
-    """The categorical columns, and the numeric ones that moved most or best tell the classes."""
+    """The categorical columns, and the numeric ones that moved most or best tell the classes.
+
+    Rows may be chosen by a sum of columns, such as a risk score, so the likeliest has a histogram
+    too. Columns that repeat each other share one vote: each has the power 1 / Σ r², over all.
+    """
 
     def __init__(self, reference: ReferenceSample, rows: Rows, moments: ColumnMoments) -> None:
         self.reference = reference
         self.n_rows = rows.shape[0]
-        base = reference.balance @ reference.members
-        moved = np.argsort(-moments.standardised_moves())[:FEW]
-        informative = np.argsort(-moments.information)[:COLUMNS]
-        columns = np.union1d(moments.categorical, moments.numeric[np.union1d(moved, informative)])
-        cells = dense(reference.rows[:, columns]).T
-        new = dense(rows[:, columns]).T
-        is_number = np.isin(columns, moments.numeric)
-        parts = zip(columns.tolist(), cells, new, is_number, strict=True)
-        found = [Histogram.of(*part, base) for part in parts]
-        self.all = [each for each in found if each.edges is None or len(each.edges)]
+        self.base = reference.balance @ reference.members
+        moved = moments.numeric[np.argsort(-moments.standardised_moves())[: 2 * FEW]]
+        informative = moments.numeric[np.argsort(-moments.information)[:COLUMNS]]
+        columns = np.unique([*moments.categorical, *moved[:FEW], *informative])
+        cells = dense(reference.rows[:, columns])
+        new = dense(rows[:, columns])
+        found = [
+            Histogram.of((column,), cells[:, j], new[:, j], column in moments.numeric, self.base)
+            for j, column in enumerate(columns.tolist())
+        ]
+        found += self._discriminant(rows, np.sort(moved))
+        bins = np.transpose([each.bins for each in found])
+        squares = correlations(bins, self.base) ** 2 - 1 / effective_size(self.base)
+        powers = 1 / np.maximum(squares.sum(axis=1), 1)
+        self.all = [replace(each, power=p) for each, p in zip(found, powers, strict=True)]
 
     def selection(self) -> Selection:
         """The selection that best explains the target, if nothing else has changed."""
-        return self._forward_search(self.all, lambda others, factors: self.reference.balance)
+        single = [each for each in self.all if len(each.columns) == 1]
+        choices = [single, self.all] if len(single) < len(self.all) else [single]
+        found = [self._forward_search(each, lambda *_: self.reference.balance) for each in choices]
+        return max(found, key=lambda each: self.log_selected(each)[0])
 
     def selection_of_levels(self) -> Selection:
         """The changes in the categorical columns' mixes that no class balance explains."""
@@ -233,8 +264,7 @@ class Histograms:
         """Log prior times evidence: of this selection alone, and of the other columns' refuting it."""
         if not selection.columns:
             return np.full(2, -np.inf)
-        weights = self.reference.balance @ self.reference.members * selection.factors
-        others = self._log_drift_or_not(selection, _normalised(weights))
+        others = self._log_drift_or_not(selection, _normalised(self.base * selection.factors))
         return np.log(1 - CHANGE) + others + np.log([1 - CHANGE, DOUBT])
 
     def log_mixed(self, levels: Selection, balance: np.ndarray | None) -> np.ndarray:
@@ -252,14 +282,39 @@ class Histograms:
         log_evidences = self._log_drift_or_not(levels, balance @ reference.members)
         return log_prior + log_evidences + np.log([1 - CHANGE, CHANGE])
 
+    def _discriminant(self, rows: Rows, columns: np.ndarray) -> list[Histogram]:
+        """Fisher's discriminant of the target from the reference, if a few columns have a part."""
+        cells = dense(self.reference.rows[:, columns])
+        mean, variance = moments_of(cells, self.base[None])
+        unit = 1 / np.sqrt(np.where(variance > 0, variance, np.inf))
+        cells = np.nan_to_num((cells - mean) * unit)
+        new = np.nan_to_num((dense(rows[:, columns]) - mean) * unit)
+        noise = 1 / self.n_rows + 1 / effective_size(self.base)
+        kept = np.arange(len(columns))
+        while len(kept) > 1:  # backward elimination
+            covariance = (cells[:, kept].T * self.base) @ cells[:, kept]
+            precision = np.linalg.inv(covariance + 1e-3 * np.eye(len(kept)))
+            slopes = precision @ new[:, kept].mean(axis=0)
+            z = np.abs(slopes) / np.sqrt(noise * precision.diagonal())
+            if len(kept) <= FEW and z.min() > 3:
+                sums = cells[:, kept] @ slopes, new[:, kept] @ slopes
+                return [Histogram.of(tuple(columns[kept].tolist()), *sums, True, self.base)]
+            kept = np.delete(kept, z.argmin())
+        return []
+
     def _log_drift_or_not(self, selection: Selection, weights: np.ndarray) -> np.ndarray:
         """Without drift; and with it, which rescales a few columns or changes any of them."""
-        histograms = [each for each in self.all if each.column not in selection.columns]
+        histograms = [each for each in self.all if each not in selection.histograms]
         unchanged = np.array([each.log_unchanged(weights) for each in histograms])
         gains = np.array([each.log_changed(weights) for each in histograms]) - unchanged
-        worst = np.argsort(-gains)[:FEW]
-        rescaled = [histograms[j].log_rescaled(weights) - unchanged[j] for j in worst]
-        drift = [_log_some(np.array(rescaled), 1 / (1 + len(self.all))), _log_some(gains, 0.5)]
+        is_sum = np.array([len(each.columns) > 1 for each in histograms], dtype=bool)
+
+        def rescaled(which: np.ndarray) -> np.ndarray:
+            return np.array([histograms[j].log_rescaled(weights) - unchanged[j] for j in which])
+
+        worst = [j for j in np.argsort(-gains) if not is_sum[j]][:FEW]
+        few = _log_some(rescaled(worst), 1 / (1 + len(self.all)))
+        drift = [few + rescaled(np.flatnonzero(is_sum)).sum(), _log_some(gains, 0.5)]
         return selection.log_evidence + unchanged.sum() + np.array([0, logsumexp(drift, b=0.5)])
 
     def _forward_search(
@@ -279,14 +334,16 @@ class Histograms:
             others = [each for each in candidates if each not in chosen]
             weights = _normalised(balance_of(others, factors) @ self.reference.members * factors)
             best = max(others, key=lambda h: h.log_changed(weights) - h.log_unchanged(weights))
-            found = log_prior + best.log_selected(weights)
+            # A sum pays for the choice of each column, and the BIC's charge for its direction.
+            direction = (len(best.columns) - 1) * np.log(self.n_rows) / 2
+            found = len(best.columns) * log_prior - direction + best.log_selected(weights)
             if found < best.log_unchanged(weights):
                 break
             chosen.append(best)
             others.remove(best)
             log_evidence += found
             factors = _raked(chosen, balance_of(others, factors) @ self.reference.members)
-        return Selection([each.column for each in chosen], factors, log_evidence)
+        return Selection(chosen, factors, log_evidence)
 
 
 def _raked(histograms: list[Histogram], weights: np.ndarray) -> np.ndarray:
@@ -305,6 +362,15 @@ def _log_some(log_factors: np.ndarray, chance: float) -> float:
     if log_odds == 0:
         return -np.inf
     return log_odds + np.log(-np.expm1(-log_odds)) - np.log((1 - chance) ** -len(log_factors) - 1)
+
+
+def _log_occam(z: np.ndarray, covariance: np.ndarray) -> float:
+    """What Laplace's approximation adds to the log likelihood at the mode, for z ~ N(0, I)."""
+    return (np.linalg.slogdet(covariance).logabsdet - z @ z) / 2
+
+
+def _binned(cells: np.ndarray, edges: np.ndarray) -> np.ndarray:
+    return np.where(np.isnan(cells), len(edges) + 1, np.searchsorted(edges, cells))
 
 
 def _normalised(weights: np.ndarray) -> np.ndarray:
