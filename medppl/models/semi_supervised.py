@@ -1,24 +1,70 @@
-"""A supervised model times a Parzen factor on the scores of unlabelled rows."""
+"""What unlabelled rows say about a boundary: `cluster_factor`, and a supervised model times it."""
 
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.nn import log_sigmoid
 from scipy.special import ndtri
 
-from medppl.models.factors import factor
+from medppl import checks
+from medppl.models.factors import factor, signs
 from medppl.models.parzen import parzen_distance, parzen_factor
 
-# Margins are in units of a typical column's spread, so one heap of rows is about N(0, 1).
+# Margins are in units of a typical column's sd, so one heap of rows is about N(0, 1).
 HEAP = ndtri((np.arange(32) + 0.5) / 32)
-CENTRE, SPREAD, BANDWIDTH = 1.3, 0.6, 0.3  # of two clusters with a clear gap between them
-CLUSTERS = np.concatenate([SPREAD * HEAP - CENTRE, SPREAD * HEAP + CENTRE])
+CLUSTERS = np.concatenate([0.6 * HEAP - 1.3, 0.6 * HEAP + 1.3])  # two, with a clear gap between
+BANDWIDTH = 0.3
 SLOPE = 3.5  # of a cluster's log odds in the margin
 LABEL_LOSS = 0.3  # the log loss up to which labels speak for the clusters
 WEIGHT = 20.0  # more would part the two readings by a barrier that NUTS seldom crosses
+
+
+def cluster_factor(
+    name: str,
+    margins: Any,
+    labelled_margins: Any = None,
+    y: Any = None,
+    *,
+    weight: Any = None,
+    bandwidth: Any = None,
+) -> Array:
+    """Multiply a NumPyro model's density by 1 + exp(w · fit), and return σ(w · fit).
+
+    The two terms are two readings: the rows say nothing about the boundary, or the classes are two
+    clusters, one on each side. So the result is the probability of clusters, given the margins.
+
+        fit = (J(one heap, clusters) − J(margins, clusters)) / J₀ + mean(0.3 + log σ(3.5 yᵢmᵢ))
+
+    J is `parzen_distance`, and J₀ its first term for the clusters.
+
+    Parameters
+    ----------
+    margins : each unlabelled row's signed distance from the boundary, in a typical column's sds.
+        On standardised columns that is f(x) / |∇f(x)| to first order, and f(x) / |θ| if f is linear.
+        A score will not do, since any boundary can stretch its scores to leave a gap.
+    labelled_margins, y : m, the same for the labelled rows, and their labels of ±1. They keep the
+        boundary out of a gap between clusters that are not the classes.
+    weight : w, 20 by default. At 0 the factor is a constant.
+    bandwidth : J's, 0.3 by default.
+    """
+    weight = WEIGHT if weight is None else weight
+    h = BANDWIDTH if bandwidth is None else bandwidth
+    if not isinstance(weight, jax.core.Tracer):
+        checks.number("weight", float(weight), least=0)
+    if np.ndim(margins) != 1:
+        raise ValueError(f"margins must have shape (n,); got {np.shape(margins)}.")
+    if np.shape(labelled_margins) != np.shape(y) or (y is None) != (labelled_margins is None):
+        raise ValueError("Pass labelled_margins and y together, with one margin for each label.")
+    nearer = parzen_distance(HEAP, CLUSTERS, h) - parzen_distance(margins, CLUSTERS, h)
+    first_term = jax.scipy.stats.norm.pdf(CLUSTERS[:, None], CLUSTERS, np.sqrt(2) * h).mean()
+    fit = nearer / first_term
+    if y is not None and np.size(y):
+        fit += LABEL_LOSS + jax.nn.log_sigmoid(SLOPE * signs(y) * labelled_margins).mean()
+    factor(name, jnp.logaddexp(0, weight * fit))
+    return jax.nn.sigmoid(weight * fit)
 
 
 def semi_supervised_model(
@@ -32,24 +78,16 @@ def semi_supervised_model(
 ) -> tuple[Array, Array]:
     """`supervised(**arguments)`, a model of two classes, times a factor for the rows `X_new`.
 
-    Given `reference` scores, the factor is `parzen_factor`'s exp(−wJ). Otherwise it is a sum of two
-    readings, 1 + exp(w · fit). In the first the rows say nothing about θ. In the second the classes
-    are two clusters, and the fit is the sum of how much nearer to them the rows' margins f/|θ| are
-    than one heap would be, by J, and of how well the labels agree with them. `spread` is the
-    typical sd of a column of `X_new`.
+    That is `cluster_factor`, where `spread` is the typical sd of a column of `X_new`. Given
+    `reference` scores, it is `parzen_factor` instead.
     """
     theta, b = supervised(**arguments)
     if reference is not None:
         parzen_factor("match", X_new @ theta + b, reference, bandwidth, weight)
         return theta, b
     unit = spread * jnp.linalg.norm(theta)
-    h = BANDWIDTH if bandwidth is None else bandwidth
-    rows, heap = (parzen_distance(each, CLUSTERS, h) for each in ((X_new @ theta + b) / unit, HEAP))
-    own = jnp.exp(-((CLUSTERS[:, None] - CLUSTERS) ** 2) / (4 * h**2)).mean()
-    nearness = (heap - rows) * np.sqrt(4 * np.pi) * h / own  # relative to J's first term
-    margins = jnp.where(arguments["y"] > 0, 1, -1) * (arguments["X"] @ theta + b) / unit
-    agreement = jnp.sum(LABEL_LOSS + log_sigmoid(SLOPE * margins)) / max(len(margins), 1)
-    factor(
-        "match", jnp.logaddexp(0, (WEIGHT if weight is None else weight) * (nearness + agreement))
-    )
+    margins = (X_new @ theta + b) / unit
+    labelled_margins = (arguments["X"] @ theta + b) / unit
+    y = jnp.where(arguments["y"] > 0, 1, -1)
+    cluster_factor("match", margins, labelled_margins, y, weight=weight, bandwidth=bandwidth)
     return theta, b
