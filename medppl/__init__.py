@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from medppl.derivations.validation import validate_model
     from medppl.estimators.classifiers import BayesianSVC, MEDClassifier
     from medppl.estimators.comparison import compare
+    from medppl.estimators.contrasts import contrast
     from medppl.features.graph import knn_laplacian
     from medppl.inference.sampling import get_model, sample
     from medppl.inference.user_models import sample_model
@@ -27,6 +28,7 @@ __all__ = [
     "MEDClassifier",
     "adapt",
     "compare",
+    "contrast",
     "datasets",
     "get_model",
     "knn_laplacian",
@@ -52,6 +54,7 @@ _HOMES = {
     "MEDClassifier": "estimators.classifiers",
     "adapt": "adaptation.adapt",
     "compare": "estimators.comparison",
+    "contrast": "estimators.contrasts",
     "get_model": "inference.sampling",
     "knn_laplacian": "features.graph",
     "load": "loading",
