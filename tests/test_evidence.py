@@ -119,3 +119,39 @@ def test_a_fast_wave_gets_a_narrow_kernel(rng, waves):
     clf = medppl.BayesianSVC("rbf").fit(x[:600], y[:600])
     best = log_loss(y[600:], risk[600:])
     assert log_loss(y[600:], clf.predict_proba(x[600:])) < best + 0.03 + 0.003 * waves
+
+
+@pytest.mark.parametrize("n_classes", [2, 3])
+@pytest.mark.parametrize("copies", [5, 30])
+def test_copies_of_rows_get_a_nugget_and_predict_as_one_copy_does(rng, n_classes, copies):
+    y = rng.integers(n_classes, size=2150)
+    X = rng.normal(size=(2150, 10))
+    X[:, :2] += y[:, None]
+    once = medppl.BayesianSVC("rbf").fit(X[:150], y[:150])
+    many = medppl.BayesianSVC("rbf").fit(X[:150], y[:150], sample_weight=np.full(150, copies))
+    expected = log_loss(y[150:], once.predict_proba(X[150:]))
+    assert log_loss(y[150:], many.predict_proba(X[150:])) < expected + 0.04
+
+
+def test_true_replicates_get_no_nugget_and_a_rule_without_noise_is_learned(rng):
+    X = rng.integers(2, size=(3000, 6)).astype(float)
+    noisy = rng.random(3000) < expit(X @ rng.normal(size=6))
+    assert medppl.BayesianSVC("rbf").fit(X, noisy).state_.features.basis.kernel.first.nugget == 0
+    parity = X.sum(axis=1) % 2
+    assert log_loss(parity, medppl.BayesianSVC("rbf").fit(X, parity).predict_proba(X)) < 0.05
+
+
+def test_a_well_specified_linear_model_keeps_a_slope_of_one(rng):
+    for n, p in [(30, 1), (50, 5), (100, 10), (400, 40)] * 5:
+        X = rng.normal(size=(n, p))
+        y = X.sum(axis=1) + rng.logistic(size=n) > 0
+        assert medppl.BayesianSVC().fit(X, y).state_.likelihood.slope == 1
+
+
+def test_wide_rows_of_many_classes_are_as_sure_as_they_are_right(rng):
+    y = rng.integers(8, size=1500)
+    rates = np.exp(0.7 * rng.normal(size=(8, 4000))) * 40 / np.arange(20, 4020) / 6
+    X = sparse.csr_array(rng.poisson(rates[y]).astype(float))
+    clf = medppl.BayesianSVC().fit(X[:500], y[:500])
+    confidence = clf.predict_proba(X[500:]).max(axis=1).mean()
+    assert confidence == pytest.approx(clf.score(X[500:], y[500:]), abs=0.06)

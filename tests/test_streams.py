@@ -151,7 +151,7 @@ def test_auto_forgetting_follows_a_change_and_widens_the_intervals(rng, kernel, 
         never.partial_fit(*batch)
         lower, upper = auto.partial_fit(*batch).predict_interval(grid)
         widths.append(np.mean(upper - lower))
-    assert auto.history_.forgetting.idxmax() in (21, 22)
+    assert (auto.history_.forgetting > 0.5).idxmax() in (21, 22)
     assert max(widths[20:22]) > 1.5 * widths[19]
     assert auto.history_.log_score[-5:].mean() > never.history_.log_score[-5:].mean() + 0.1
 

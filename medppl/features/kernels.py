@@ -13,6 +13,8 @@ from medppl.algebra.linalg import squared_norms
 
 type Rows = Any  # np.ndarray or sparse.csr_array
 
+EQUAL = 1e-10  # a squared distance, in a kernel's widths, that is only rounding
+
 
 def dense(X: Rows) -> np.ndarray:
     """The rows as a dense array."""
@@ -101,11 +103,15 @@ class Linear(Kernel):
 
 @dataclass(frozen=True, eq=False)
 class RBF(Kernel):
-    """s² exp(−γ Σ_j r_j² (a_j − b_j)²), with s = `sd`, γ = `gamma` and r = `relevance`."""
+    """s² exp(−γ Σ_j r_j² (a_j − b_j)²), with s = `sd`, γ = `gamma` and r = `relevance`.
+
+    Equal rows gain the square of `nugget`.
+    """
 
     sd: float
     gamma: float
     relevance: np.ndarray | float = 1.0
+    nugget: float = 0.0
 
     def __call__(self, A: Rows, B: Rows) -> np.ndarray:
         A, B = _both_stretched(A, B, np.sqrt(2 * self.gamma) * self.relevance)
@@ -113,10 +119,12 @@ class RBF(Kernel):
         gram = dot(A, B)
         gram -= squared_norms(A)[:, None] / 2
         gram += top - squared_norms(B) / 2
-        return np.exp(np.clip(gram, top - 100, top, out=gram), out=gram)  # denormals are slow
+        are_equal = gram > top - EQUAL if self.nugget else False
+        np.exp(np.clip(gram, top - 100, top, out=gram), out=gram)  # denormals are slow
+        return np.add(gram, self.nugget**2, out=gram, where=are_equal)
 
     def diagonal(self, X: Rows) -> np.ndarray:
-        return np.full(X.shape[0], self.sd**2)
+        return np.full(X.shape[0], self.sd**2 + self.nugget**2)
 
 
 @dataclass(frozen=True, eq=False)

@@ -192,8 +192,12 @@ class LogOddsLikelihood(Likelihood):
             gradient = np.array([weights @ by_row])
             return _SlopeFit(weights @ match.log_z, gradient, np.array([weights @ by_row**2]))
 
-        log_slope = maximise(log_probability, [PLATT_SLOPE]).log_scales
-        return replace(self, slope=float(np.exp(log_slope[0])))
+        at_one = log_probability(np.zeros(1))
+        mode = maximise(lambda h: log_probability(h) if h.any() else at_one, [PLATT_SLOPE])
+        # One more parameter is worth a nat (Akaike). The slope must gain that much to leave 1, and
+        # does so without a jump, as in Breiman's (1995) garrote.
+        share = 1 - 1 / max(mode.height - at_one.log_evidence, 1)
+        return replace(self, slope=float(np.exp(share * mode.log_scales[0])))
 
 
 class MarginLikelihood(Likelihood):

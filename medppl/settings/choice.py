@@ -15,6 +15,7 @@ from medppl.likelihoods.base import ScoreMoments
 from medppl.settings.evidence import Evidence
 from medppl.settings.kernel import choose_kernel
 from medppl.settings.linear import Guess, choose_scales
+from medppl.settings.nugget import with_nugget
 from medppl.settings.options import Options
 from medppl.settings.prior import Graph, Prior
 from medppl.settings.sample import Sample, spread_out
@@ -127,6 +128,11 @@ def _curved(
     if typical.shape[0] == 0:  # every row so far has a class weight of zero
         typical = np.zeros((1, len(terms)))
     kernel, scales, evidence = choose_kernel(judged, typical, terms, given, options)
+    # Only a landmark can have a score of its own.
+    if options.kernel == "rbf" and options.margin == "logistic" and not options.prior_sd:
+        repeated = sample.repeated(JUDGED_ROWS // 2)
+        if len(repeated) and len(sample) <= options.max_rank:
+            kernel = with_nugget(kernel, repeated, given.sd[-1])
     own = np.flatnonzero(given.scale == FIXED)
     features = FeatureMap(terms, scales, Basis.empty(kernel, typical), own[:-1])
     start = _extrapolated(evidence, kernel, given.sd[-1], sample)

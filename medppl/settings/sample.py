@@ -72,6 +72,13 @@ class Sample:
         codes = np.searchsorted(classes, self.codes[kept])
         return Sample(self.columns[kept], codes, weights[kept], self.group[kept], len(classes))
 
+    def repeated(self, most: int) -> Sample:
+        """Up to `most` of the distinct rows that have two labels or more, each with all of them."""
+        groups = np.flatnonzero(np.bincount(self.group, self.weights) >= 2)
+        kept = np.flatnonzero(np.isin(self.group, groups[spread_out(len(groups))[:most]]))
+        parts = (self.columns, self.codes, self.weights, self.group)
+        return Sample(*(each[kept] for each in parts), self.n_classes)
+
 
 def fair_shares(counts: np.ndarray, total: int) -> np.ndarray:
     """The counts, capped at one level so that they add up to about `total`."""
