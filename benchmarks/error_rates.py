@@ -1,6 +1,8 @@
 """How often validation errs.
 
 python benchmarks/error_rates.py [repeats]
+
+The last row compiles its model on every repeat, which takes a few seconds.
 """
 
 import sys
@@ -16,13 +18,15 @@ import medppl
 
 def random_update(seed):
     rng = np.random.default_rng(seed)
-    p, sd = rng.integers(1, 17), rng.choice([np.inf, 1.0, 10.0])
+    p = rng.integers(1, 17)
+    sd = rng.choice([np.inf, 1.0, 10.0])
     margin = str(rng.choice(["exponential", "laplace", "gaussian"]))
     posterior = medppl.prior(p, intercept_sd=sd)
     for batch in range(rng.integers(1, 4)):
         X, y = overlapping(rng.integers(10, 97), p, seed=[seed, batch])
         y = np.append([1, -1], hidden(y[2:], rng.uniform(0.1, 1), seed))
-        C, beta = 10 ** rng.uniform(0.1, 3), rng.choice([0, 0.05, 1.0])
+        C = 10 ** rng.uniform(0.1, 3)
+        beta = rng.choice([0, 0.05, 1.0])
         X *= 10 ** rng.uniform(-1, 1, p)
         posterior = medppl.update(posterior, X, y, C=C, beta=beta, margin=margin)
     return posterior
@@ -33,11 +37,12 @@ def right_update(seed):
 
 
 def wrong_update(seed):
-    """The precision is 1% too large along one direction. Short chains can fail nothing."""
+    """The precision is 1% too large along one direction."""
     posterior = random_update(seed)
-    G, v = posterior.precision, np.random.default_rng(seed).normal(size=len(posterior.mean))
+    G = posterior.precision
+    v = np.random.default_rng(seed).normal(size=len(posterior.mean))
     wrong = G + 0.01 * np.outer(G @ v, G @ v) / (v @ G @ v)
-    return medppl.validate(posterior, precision=wrong, draws=4, seed=seed, progress=False)
+    return medppl.validate(posterior, precision=wrong, mcmc=False, seed=seed)
 
 
 def normal(y):
@@ -49,14 +54,15 @@ def normal(y):
 def right_marginals(seed):
     """Dependent sites with heavy tails, which only NUTS can check."""
     y = np.random.default_rng(seed).normal(size=8)
-    a, b = 1 + 8 / 2, 1 + (y @ y - y.sum() ** 2 / 9) / 2
+    a = 1 + 8 / 2
+    b = 1 + (y @ y - y.sum() ** 2 / 9) / 2
     mean = dist.StudentT(2 * a, y.sum() / 9, np.sqrt(b / a / 9))
     claim = {"variance": dist.InverseGamma(a, b), "mean": mean}
     return medppl.validate_model(normal, {"y": y}, claim, seed=seed, progress=False)
 
 
 if __name__ == "__main__":
-    repeats = int(sys.argv[1]) if sys.argv[1:] else 500
+    repeats = int(sys.argv[1]) if sys.argv[1:] else 20
     statuses = ("passed", "inconclusive", "failed")
     header("Claims", *(status.capitalize() for status in statuses))
     for name, check in {

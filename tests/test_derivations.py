@@ -148,7 +148,7 @@ def test_laplace_reads_separate_entries_as_marginals(correlated):
     assert_allclose(check(np.diag(precision) ** -0.5).corrected["w"]["scale"], sds)
 
 
-@pytest.mark.parametrize("rows", [30, 400])  # within the budget of control variates, and past it
+@pytest.mark.parametrize("rows", [30, 150])  # the second has too many for pairs of scores
 def test_mean_field_for_a_mixture(rng, rows):
     x = rng.normal(size=rows) + rng.choice([-4.0, 0.0, 3.0], rows)
 

@@ -94,7 +94,7 @@ def diagnosed(problem: Problem, points: Points, verdict: Verdict) -> Verdict:
 def _bases(problem: Problem, points: Points) -> list[Points]:
     """A few single points of positive density, at which to hold the other sites."""
     finite = np.flatnonzero(np.isfinite(problem.log_p(points.values)))
-    states = [row_of(points.values, row) for row in finite[:BASES]]
+    states = [row_of(points.values, row) for row in finite[:BASES].tolist()]
     if not states:
         start = row_of(points.values, 0)
         # A state that holds other sites is itself of positive density.

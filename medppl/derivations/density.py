@@ -4,7 +4,7 @@ log p − log q is constant only where the claim has mass, so the model is also 
 none. And a gap that rounding could explain is no failure.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -204,8 +204,8 @@ def probe_values(member: Member, rng: np.random.Generator) -> np.ndarray:
         if np.isinf(bound).all():
             values.append(tail)
         else:
-            steps = (-TOLERANCE * width, TOLERANCE * width)
-            values += [np.where(np.isinf(bound), tail, bound + step) for step in steps]
+            beside = (bound - TOLERANCE * width, bound + TOLERANCE * width)
+            values += [np.where(np.isinf(bound), tail, each) for each in beside]
     return np.stack(values)
 
 
@@ -246,7 +246,7 @@ def _claim_rounding(
     is_single = is_chain and any(
         was_single(value) for member in members.values() for value in member.parameters.values()
     )
-    changes: Sequence[np.ndarray] = [
+    changes = [
         member.rounding(values[name], problem.rng, is_single) for name, member in members.items()
     ]
     return float(np.nan_to_num(np.abs(changes), nan=np.inf, posinf=np.inf).max())

@@ -186,8 +186,12 @@ class Gaussian(Family):
 
     def with_moments(self, mean: np.ndarray, covariance: np.ndarray) -> Parameters:
         """The parameters for these moments."""
-        forms = {"covariance": np.asarray, "precision": np.linalg.inv, "cholesky": cholesky}
-        return dict(zip(self.domains, (mean, forms[self.form](covariance)), strict=True))
+        matrix = covariance
+        if self.form == "precision":
+            matrix = np.linalg.inv(covariance)
+        elif self.form == "cholesky":
+            matrix = cholesky(covariance)
+        return dict(zip(self.domains, (mean, matrix), strict=True))
 
     def whitened(self, x: np.ndarray, parameters: Parameters) -> tuple[np.ndarray, np.ndarray]:
         """L⁻¹(x − mean), and the factor L."""

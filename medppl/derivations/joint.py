@@ -85,7 +85,7 @@ class Joint:
         arguments = {name: from_numpyro.in_double(x) for name, x in user.arguments.items()}
         user = UserModel(user.model, arguments)
         groups: list[dict[str, Any]] = []
-        unbounded = []
+        unbounded: list[str] = []
 
         def placeholder(site: dict[str, Any]) -> jax.Array | None:
             if site["type"] != "sample" or site["value"] is not None:

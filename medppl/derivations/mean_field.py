@@ -125,8 +125,8 @@ class Average:
             }
             found = self.joint.log_density(tiled | {name: rows.reshape(-1, *member.shape)})
             log_p[index] = found.reshape(len(index), count)
-        log_p = log_p.reshape(len(x), -1, count)
-        changes = log_p - log_p[0]
+        by_point = log_p.reshape(len(x), -1, count)
+        changes = by_point - by_point[0]
         is_finite = np.isfinite(changes).all(axis=-1)
         changes[~is_finite] = 0
 

@@ -51,9 +51,9 @@ class Sampled:
         claimed = case.claim.draws(case.rng, max(2 * count, POINTS))
         if not all(np.isfinite(claimed[name]).any() for name in case.names):
             raise ValueError("The claim's draws are not finite. Check its parameters.")
-        sampled = {name: idata["posterior"][name].values for name in case.names}
+        sampled = {name: np.asarray(idata["posterior"][name]) for name in case.names}
         gaps, marginals = _compared(case, claimed, sampled)
-        diverging = idata["sample_stats"]["diverging"].values
+        diverging = np.asarray(idata["sample_stats"]["diverging"])
         chains = comparisons.chain_checks(coordinates, diverging, LEAST_ESS)
         return cls(idata, gaps, chains, marginals)
 
