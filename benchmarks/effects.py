@@ -185,7 +185,9 @@ def effect_interval(design, seed):
     study = design(np.random.default_rng([seed, 1]))
     clf = medppl.BayesianSVC(progress=False, **study.settings)
     found = clf.fit(study.X, study.y, sample_weight=study.weights).summary().loc[study.effect]
-    return found["lower"] < study.truth < found["upper"], (found["mean"] - study.truth) / found["sd"]
+    return found["lower"] < study.truth < found["upper"], (found["mean"] - study.truth) / found[
+        "sd"
+    ]
 
 
 def curve_band(curve, seed):

@@ -33,6 +33,18 @@ class _Split(NamedTuple):
     place: np.ndarray
 
 
+class GroupedRows:
+    """Rows that are split once, to be fitted under many priors with the same `groups`."""
+
+    def __init__(self, X: Rows, groups: np.ndarray) -> None:
+        self.X = X
+        self.shape = X.shape
+        self.split = _split(X, groups)
+
+    def __matmul__(self, weights: np.ndarray) -> np.ndarray:
+        return self.X @ weights
+
+
 @dataclass(frozen=True, eq=False)
 class Grouped(Posterior):
     """p(w) Π_l p(u_l | w), where u_l | w ~ N(a_l + M_l w, D_l).
@@ -203,27 +215,7 @@ class Grouped(Posterior):
         )
 
     def _split(self, X: Rows) -> _Split:
-        X = sparse.csr_array(X)
-        n_rows = X.shape[0]
-        n_others = len(self.other_columns)
-        per_level = self.groups.shape[1]
-        # A column's slot is its place in (x, z).
-        slot = np.empty(X.shape[1], dtype=X.indices.dtype)
-        slot[self.other_columns] = np.arange(n_others)
-        slot[self.groups] = n_others + np.arange(per_level)
-        entries = (X.data, slot.take(X.indices), X.indptr)
-        both = sparse.csr_array(entries, (n_rows, n_others + per_level)).toarray()
-
-        level_of_column = np.zeros(X.shape[1], dtype=int)
-        level_of_column[self.groups] = np.arange(len(self.groups))[:, None]
-        in_block = np.flatnonzero((entries[1] >= n_others) & (X.data != 0))
-        row_of_entry = np.repeat(np.arange(n_rows), np.diff(X.indptr))
-        level = np.zeros(n_rows, dtype=int)
-        level[row_of_entry[in_block]] = level_of_column[X.indices[in_block]]
-        is_used = np.bincount(level, minlength=1) > 0
-        place = (np.cumsum(is_used) - 1)[level]
-        x = np.ascontiguousarray(both[:, :n_others])
-        return _Split(x, both[:, n_others:].copy(), np.flatnonzero(is_used), place)
+        return X.split if isinstance(X, GroupedRows) else _split(X, self.groups)
 
     def _joined(self, others: np.ndarray, levels: np.ndarray) -> np.ndarray:
         """Values for w (..., score, weight) and for u (..., level, entry), in W's layout."""
@@ -233,6 +225,31 @@ class Grouped(Posterior):
         by_score = levels.reshape(*levels.shape[:-1], n_scores, -1)
         joined[..., self.groups] = by_score.swapaxes(-3, -2)
         return joined
+
+
+def _split(X: Rows, groups: np.ndarray) -> _Split:
+    X = sparse.csr_array(X)
+    n_rows = X.shape[0]
+    other_columns = _other_columns(X.shape[1], groups)
+    n_others = len(other_columns)
+    per_level = groups.shape[1]
+    # A column's slot is its place in (x, z).
+    slot = np.empty(X.shape[1], dtype=X.indices.dtype)
+    slot[other_columns] = np.arange(n_others)
+    slot[groups] = n_others + np.arange(per_level)
+    entries = (X.data, slot.take(X.indices), X.indptr)
+    both = sparse.csr_array(entries, (n_rows, n_others + per_level)).toarray()
+
+    level_of_column = np.zeros(X.shape[1], dtype=int)
+    level_of_column[groups] = np.arange(len(groups))[:, None]
+    in_block = np.flatnonzero((entries[1] >= n_others) & (X.data != 0))
+    row_of_entry = np.repeat(np.arange(n_rows), np.diff(X.indptr))
+    level = np.zeros(n_rows, dtype=int)
+    level[row_of_entry[in_block]] = level_of_column[X.indices[in_block]]
+    is_used = np.bincount(level, minlength=1) > 0
+    place = (np.cumsum(is_used) - 1)[level]
+    x = np.ascontiguousarray(both[:, :n_others])
+    return _Split(x, both[:, n_others:].copy(), np.flatnonzero(is_used), place)
 
 
 class _LevelSums:

@@ -176,7 +176,7 @@ class StreamingClassifier(Predictor, ClassifierMixin, BaseEstimator):
     ) -> tuple[Inputs, Arrivals]:
         """The batch as arrays, and the context with its new levels and classes."""
         options = self._options(self._seed(old))
-        schema, rows = (old.schema if old else Schema.of(X)).extended(X)
+        schema, rows = old.schema.extended(X) if old else Schema.with_rows(X)
         schema = with_declared_levels(schema, options.priors) if options.priors else schema
         codes, found = labels.labels_of(X, rows.shape[0], y, self.unlabeled)
         weights = read_weights(X, sample_weight, len(codes))

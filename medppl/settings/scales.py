@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
 
 from medppl.ep.fit import EPFit, Labels, Start
+from medppl.ep.grouped import GroupedRows
 from medppl.ep.posteriors import Posterior, fit_ep, independent_prior
 from medppl.ep.sweeps import TOLERANCE
 from medppl.features.kernels import Rows
@@ -50,6 +52,10 @@ class LinearEvidence:
     def is_wide(self) -> bool:
         return self.groups is None and sparse.issparse(self.X)
 
+    @cached_property
+    def _rows(self) -> Rows:
+        return self.X if self.groups is None else GroupedRows(self.X, self.groups)
+
     def prior(self, log_scales: np.ndarray) -> Posterior:
         sd = self.sd * np.exp(np.append(log_scales, 0))[self.scale]
         return independent_prior(
@@ -66,7 +72,7 @@ class LinearEvidence:
         tolerance = self.tolerance
         if self.groups is not None:  # L levels fix their scale to about 1/√L, and EP must do too
             tolerance = min(tolerance, 0.5 / np.sqrt(len(self.groups)))
-        posterior, fit = fit_ep(prior, self.X, self.labels, self.start, tolerance)
+        posterior, fit = fit_ep(prior, self._rows, self.labels, self.start, tolerance)
         self.start = fit.resumed
 
         squares = (posterior.mean - prior.mean) ** 2 / prior.variance

@@ -183,6 +183,8 @@ def _factorized(y: Any) -> tuple[np.ndarray, list[Any]]:
 
 def _vector(y: Any) -> np.ndarray:
     y = only_column(y)
+    if isinstance(getattr(y, "dtype", None), pd.StringDtype):
+        return np.asarray(y, dtype=object)
     # NumPy would turn a nullable integer or boolean column into floats, and drop a mask.
     if np.ma.isMaskedArray(y) or not isinstance(getattr(y, "dtype", None), np.dtype):
         method = next((m for m in ("to_pylist", "to_list", "tolist") if hasattr(y, m)), None)

@@ -31,6 +31,11 @@ class Schema:
     @classmethod
     def of(cls, X: Any) -> Schema:
         """The schema of a first batch."""
+        return cls.with_rows(X)[0]
+
+    @classmethod
+    def with_rows(cls, X: Any) -> tuple[Schema, Rows]:
+        """The schema of a first batch, and its rows."""
         names, table = opened(X)
         n, width = _shape(table)
         if n == 0:
@@ -39,8 +44,7 @@ class Schema:
         if names and width == 1 and any(mark in str(names[0]) for mark in ";\t"):
             raise ValueError(f"X has one column, {names[0]!r}. Read its file with another sep=.")
         empty = frozenset(() if sparse.issparse(table) else range(width))
-        schema, _ = cls(width, names, {}, empty)._taken(table, learn=True)
-        return schema
+        return cls(width, names, {}, empty)._taken(table, learn=True)
 
     @cached_property
     def categories(self) -> dict[int, Column]:

@@ -128,11 +128,15 @@ def _grid(
 
 
 def _density(grid: Sequence[_GridPoint], j: int) -> ScaleDensity:
-    knots = [point.log_scales[j] for point in grid]
+    """A cubic through the grid's log densities, which goes on as a line for one more step."""
+    knots = np.array([point.log_scales[j] for point in grid])
     heights = [point.height for point in grid]
     slopes = [point.slope for point in grid]
-    log_scales = np.linspace(knots[0], knots[-1], 401)
+    step = knots[1] - knots[0]
+    log_scales = np.linspace(knots[0] - step, knots[-1] + step, 401)
     middles = (log_scales[1:] + log_scales[:-1]) / 2
-    log_density = CubicHermiteSpline(knots, heights, slopes)(middles)
+    inside = middles.clip(knots[0], knots[-1])
+    spline = CubicHermiteSpline(knots, heights, slopes)
+    log_density = spline(inside) - np.abs(spline(inside, 1) * (middles - inside))
     masses = np.exp(log_density - log_density.max())
     return ScaleDensity(log_scales, np.append(0, np.cumsum(masses)) / masses.sum())
