@@ -23,7 +23,7 @@ from sklearn.metrics.pairwise import laplacian_kernel
 import medppl
 from medppl import BayesianSVC, MEDClassifier
 from medppl.ep.posteriors import fit_ep
-from medppl.storage import archive, format1, format2
+from medppl.storage import archive, format1
 
 SAVED = Path(__file__).parent / "saved"
 FILES = sorted(SAVED.glob("v*/*.medppl"))

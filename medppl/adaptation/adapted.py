@@ -165,8 +165,6 @@ class AdaptedClassifier(Predictor, ClassifierMixin, BaseEstimator):
         try:
             draws, warmup, chains = arrays["sizes"].tolist()
             self = cls(source, str(arrays["method"]), draws=draws, warmup=warmup, chains=chains)
-            if "results.0.selection" not in arrays:
-                arrays = stored.upgraded(arrays)
             names = ["results.0", "results.1"][: 1 + ("results.1.mix" in arrays)]
             self._results = [stored.from_arrays(arrays, name) for name in names]
             self._state = source.state_

@@ -1,9 +1,7 @@
-"""An adaptation as named arrays, which docs/adaptation.md describes.
+"""An adaptation as named arrays, which docs/saving.md describes.
 
 The names on the left of each table are the format. Renaming a field changes only the right.
 """
-
-import re
 
 import numpy as np
 
@@ -49,23 +47,3 @@ def from_arrays(arrays: Arrays, name: str) -> Adaptation:
 
     count = sum(key.startswith(name) and key.endswith(".weight") for key in arrays)
     return Adaptation(tuple(mode(f"{name}.modes.{i}") for i in range(count)), **read(RESULT, name))
-
-
-def upgraded(arrays: Arrays) -> Arrays:
-    """The arrays of a format 2 file, which rescaled the terms' coordinates and never the columns."""
-    renamed = {"corrections": "modes", "view": "coordinates", "move": "change"}
-    found = {}
-    for key, value in arrays.items():
-        name = re.sub(r"\w+", lambda word: renamed.get(word[0], word[0]), key)
-        owner, _, last = name.rpartition(".")
-        if last == "names":
-            drift, balance = value if value.size else ("", "")
-            found[f"{owner}.drift"] = np.array(drift)
-            found[f"{owner}.balance"] = np.array(balance)
-            found[f"{owner}.coordinates.sentinels"] = np.zeros((0, 2))
-            found |= {f"{owner}.columns.{k}": x for k, x in Rescaling()._asdict().items()}
-        else:
-            found[name] = value
-        if last == "mix":
-            found[f"{owner}.selection"] = np.ones(1)
-    return found

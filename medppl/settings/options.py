@@ -14,7 +14,10 @@ KERNELS = ("linear", "rbf", "poly")
 
 @dataclass(frozen=True)
 class Options:
-    """The classifiers' parameters of the same names. `forgetting` is a rate for each batch."""
+    """The classifiers' parameters of the same names. `forgetting` is a rate for each batch.
+
+    A saved model may have taken its class weights as counts. Its next batch rescales them.
+    """
 
     kernel: str | Callable[..., Any]
     margin: str
@@ -36,6 +39,7 @@ class Options:
     pooled: tuple[str, ...] | None = None
     smooth: tuple[str, ...] = ()
     interactions: tuple[tuple[str, str], ...] = ()
+    rescales_class_weights: bool = True
 
     @classmethod
     def checked(cls, given: Mapping[str, Any], **more: Any) -> Options:

@@ -49,6 +49,7 @@ class Prior:
     """Score k's weights are independent N(`contrast[k]` · mean, sd²), times the graph's factor.
 
     `joint` is that product, for a contrast of 1. `amplitude` is the sd of the weights of a basis.
+    With `has_fixed_scales`, intervals take the terms' scales as given, and average over none.
     """
 
     mean: np.ndarray
@@ -57,6 +58,7 @@ class Prior:
     amplitude: float = 1.0
     graph: Graph | None = None
     joint: Gaussian | None = None
+    has_fixed_scales: bool = False
 
     @property
     def means(self) -> np.ndarray:

@@ -1,1 +1,1 @@
-"""Saved models: the container, and a reader for each version of what it holds."""
+"""Saved models: the container, format 3 in `model`, and an upgrade from each earlier format."""

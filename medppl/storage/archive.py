@@ -19,7 +19,9 @@ def write(path: str | os.PathLike[str], manifest: dict[str, Any]) -> None:
     """Write a tree of plain values and arrays. An array that occurs twice is written once."""
     arrays: dict[int, tuple[str, np.ndarray]] = {}
 
-    def encoded(value: np.ndarray | sparse.csr_array) -> Any:
+    def encoded(value: np.ndarray | np.generic | sparse.csr_array) -> Any:
+        if isinstance(value, np.generic):
+            return value.item()
         if isinstance(value, np.ndarray):
             name, _ = arrays.setdefault(id(value), (f"{len(arrays)}.npy", value))
             return {"array": name}

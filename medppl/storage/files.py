@@ -1,18 +1,21 @@
 """A classifier to a file, and a file of any version to what a classifier needs."""
 
-from collections.abc import Callable
 from numbers import Integral
 from os import PathLike
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from medppl.storage import archive, format1, format2
+from medppl.storage import archive, format1, format2, model, values
+from medppl.storage.values import Data
 from medppl.stream.state import State
 
-VERSION = 2
-# Each returns the plain data of the newest version.
-READERS: dict[int, Callable[..., dict[str, Any]]] = {1: format1.upgraded, 2: dict}
+if TYPE_CHECKING:
+    from medppl.estimators.base import StreamingClassifier
+
+VERSION = 3
+UPGRADES = {1: format1.upgraded, 2: format2.upgraded}  # each gives the next version's plain data
+READERS = {"bayesian": model.read_bayesian, "med": model.read_med}
 
 
 class Saved(NamedTuple):
@@ -24,22 +27,28 @@ class Saved(NamedTuple):
     adaptation: dict[str, np.ndarray] | None
 
 
-def save(path: str | PathLike[str], clf: Any, extra: dict[str, np.ndarray] | None = None) -> None:
+def save(
+    path: str | PathLike[str],
+    clf: StreamingClassifier,
+    adaptation: dict[str, np.ndarray] | None = None,
+) -> None:
     """Write a fitted classifier, with the arrays that adapt it if there are any."""
-    if "_saved_as" not in vars(type(clf)):
+    classifier = vars(type(clf)).get("_saved_as")
+    if classifier is None:
         raise ValueError(
             f"save cannot store {type(clf).__name__}, a subclass: the file holds no code, so "
             "medppl.load could not bring it back. Use pickle instead."
         )
-    state, parameters = clf.state_, clf.get_params(deep=False)
+    state = clf.state_
+    parameters = clf.get_params(deep=False)
     if not isinstance(parameters["random_state"], Integral | None):
         parameters["random_state"] = state.inputs.options.seed  # all that the generator gave
     manifest = {
         "version": VERSION,
-        "classifier": clf._saved_as,
-        "parameters": {name: format2.to_data(value) for name, value in parameters.items()},
-        "model": format2.to_data(state),
-        "adaptation": format2.to_data(extra),
+        "classifier": classifier,
+        "parameters": {name: values.write(value) for name, value in parameters.items()},
+        "model": model.write_model(state),
+        "adaptation": adaptation,
     }
     archive.write(path, manifest)
 
@@ -50,13 +59,7 @@ def read(path: str | PathLike[str]) -> Saved:
         try:
             manifest = archive.read(file, VERSION)
             if manifest["version"] <= VERSION:
-                data = READERS[manifest["version"]](manifest)
-                return Saved(
-                    data["classifier"],
-                    {name: format2.from_data(each) for name, each in data["parameters"].items()},
-                    format2.from_data(data["model"]),
-                    format2.from_data(data.get("adaptation")),
-                )
+                return _saved(upgraded(manifest))
         except MemoryError, ImportError:
             raise
         except Exception as error:  # a damaged archive can fail in a dozen ways
@@ -65,3 +68,17 @@ def read(path: str | PathLike[str]) -> Saved:
         f"{path} has format version {manifest['version']}, newer than the version {VERSION} that "
         "this medppl reads. Upgrade medppl."
     )
+
+
+def upgraded(manifest: Data) -> Data:
+    """The manifest that the newest format has for the same model."""
+    for version in range(manifest["version"], VERSION):
+        manifest = UPGRADES[version](manifest)
+    return manifest
+
+
+def _saved(manifest: Data) -> Saved:
+    classifier = manifest["classifier"]
+    parameters = {name: values.read(value) for name, value in manifest["parameters"].items()}
+    state = READERS[classifier](manifest["model"])
+    return Saved(classifier, parameters, state, manifest["adaptation"])

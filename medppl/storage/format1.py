@@ -1,4 +1,4 @@
-"""Format 1, which medppl 0.1.0 wrote, read into the plain data of format 2.
+"""Format 1, which medppl 0.1.0 wrote, turned into the plain data of format 2.
 
 Its `BayesianSVC` had the hinge and kept only a sample of its rows. So its posterior becomes the
 prior of later batches, and the sample serves `adapt` alone. In a warm-up all rows are at hand, and
@@ -10,53 +10,58 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-Data = dict[str, Any]
+from medppl.features.kernels import Rows
+from medppl.storage.values import Data
+
+NO_PAIRS: Data = {"pairs": []}
 
 
 def upgraded(manifest: Data) -> Data:
     """The manifest that format 2 has for the same model."""
-    old, parameters = _without_records(manifest["state"]), dict(manifest["parameters"])
-    is_med, warming_up = manifest["kind"] == "MEDClassifier", old["buffer"] is not None
-    if not warming_up:  # a kernel that was set later had no effect
+    old = _without_records(manifest["state"])
+    is_med = manifest["kind"] == "MEDClassifier"
+    is_warming_up = old["buffer"] is not None
+    parameters = dict(manifest["parameters"])
+    if not is_warming_up:  # a kernel that was set later had no effect
         parameters["kernel"] = old["kernel"]["kind"]
     if not is_med:
         C = old["default_C"] if parameters["C"] == "auto" else parameters["C"]
         parameters |= {"margin": "exponential", "C": C}
-    settings = {key: None if value == "auto" else value for key, value in parameters.items()}
-    del settings["unlabeled"]
-    settings |= {
-        "kernel": old["kernel"]["kind"],
-        "margin": "exponential",
-        "C": float(settings["C"] or old["default_C"]),
-        "seed": settings.pop("random_state") or 0,
-        "memory_mb": 0.0 if is_med else 128.0,
-    }
-    names, scores = old["feature_names"], old["calibration"]["scores"]
-    table = _part("table", width=len(old["scaler"]["centre"]), names=names and names["objects"])
-    memory, size = _memory(old, weight=float(is_med or warming_up)), scores.shape[1]
+
+    settings = _settings(old, parameters, is_med)
+    memory = _memory(old, weight=float(is_med or is_warming_up))
+    n_scores = len(old["posteriors"])
     weight_sd = 1.0 if old["basis"] else old["kernel"]["variance"] ** 0.5
     model = {
         "given": _part(
             "given",
-            table=table,
+            table=_table(old),
             classes=old["classes"],
             declared=True,
-            settings=_part("settings", **settings),
+            settings=settings,
             memory=memory,
         ),
         "features": _features(old, memory["labelled"][0]["rows"], weight_sd),
         "calibration": _part(
             "calibration",
             **old["calibration"],
-            mixing=np.eye(size),
-            offset=np.zeros(size),
-            weights=np.ones(len(scores)),
+            mixing=np.eye(n_scores),
+            offset=np.zeros(n_scores),
+            weights=np.ones(len(old["calibration"]["scores"])),
+            n_unused=0,
+            doubt=0.0,
         ),
         "amplitude": 1.0,
-        "history": [_record(row, size) for row in old["history"]],
+        "history": [_record(row, n_scores) for row in old["history"]],
     }
     model |= _med(old) if is_med else _bayesian(old, settings, weight_sd)
-    return {"classifier": "med" if is_med else "bayesian", "parameters": parameters, "model": model}
+    return {
+        "version": 2,
+        "classifier": "med" if is_med else "bayesian",
+        "parameters": parameters,
+        "model": model,
+        "adaptation": None,
+    }
 
 
 def _part(name: str, /, **keys: Any) -> Data:
@@ -72,41 +77,79 @@ def _without_records(node: Any) -> Any:
     return node
 
 
+def _settings(old: Data, parameters: Data, is_med: bool) -> Data:
+    settings = {key: None if value == "auto" else value for key, value in parameters.items()}
+    del settings["unlabeled"]
+    settings["seed"] = settings.pop("random_state") or 0
+    settings |= {
+        "kernel": old["kernel"]["kind"],
+        "margin": "exponential",
+        "C": float(settings["C"] or old["default_C"]),
+        "forgetting": 0.0,
+        "priors": NO_PAIRS,
+        "class_weight": None,
+        "memory_mb": 0.0 if is_med else 128.0,
+    }
+    return _part("settings", **settings)
+
+
+def _table(old: Data) -> Data:
+    names = old["feature_names"]
+    return _part(
+        "table",
+        width=len(old["scaler"]["centre"]),
+        names=names["objects"] if names else None,
+        typed=NO_PAIRS,
+        empty={"set": []},
+    )
+
+
 def _memory(old: Data, weight: float) -> Data:
-    scaler, reservoir = old["scaler"], old["reservoir"]
+    scaler = old["scaler"]
+    reservoir = old["reservoir"]
     if old["buffer"]:
-        rows, codes = old["buffer"]
+        rows, codes = _warm_up(old)
         names = np.flatnonzero(codes >= 0)
-        rows = rows.toarray() if sparse.issparse(rows) and not scaler["keeps_sparse"] else rows
     else:
-        rows, codes = reservoir["rows"], reservoir["codes"]
+        rows = reservoir["rows"]
+        codes = reservoir["codes"]
         names = np.full(len(codes), -1)  # their places in the stream were not recorded
         if not scaler["keeps_sparse"]:
             rows = _unscaled(rows, scaler["centre"], scaler["weight"])
-    known, n_unlabelled = np.flatnonzero(codes >= 0), np.count_nonzero(codes < 0)
-    n, n_labels, n_batches = len(known), int(old["class_counts"].sum()), int(old["history"][-1, 0])
-    zeros = np.zeros((n, len(old["posteriors"])))
+    known = np.flatnonzero(codes >= 0)
+    unknown = np.flatnonzero(codes < 0)
+    n_labels = int(old["class_counts"].sum())
+    n_batches = int(old["history"][-1, 0])
+    zeros = np.zeros((len(known), len(old["posteriors"])))
     labelled = _part(
         "rows",
         rows=rows[known],
         codes=codes[known],
-        weights=np.full(n, weight),
+        weights=np.full(len(known), weight),
         names=names,
-        batch=np.full(n, n_batches),
-        clock=np.full(n, n_labels),
+        batch=np.full(len(known), n_batches),
+        clock=np.full(len(known), n_labels),
         tilt=zeros,
-        optimism=reservoir["optimism"] if len(reservoir["codes"]) == n else zeros,
+        optimism=reservoir["optimism"] if len(reservoir["codes"]) == len(known) else zeros,
     )
     return _part(
         "memory",
         labelled=[labelled],
-        unlabelled=rows[np.flatnonzero(codes < 0)],
-        keys=np.random.default_rng(0).random(n_unlabelled),
+        unlabelled=rows[unknown],
+        keys=np.random.default_rng(0).random(len(unknown)),
         counts=old["class_counts"].astype(float),
         n_rows=old["n_rows"],
         n_labels=n_labels,
         n_batches=n_batches,
     )
+
+
+def _warm_up(old: Data) -> tuple[Rows, np.ndarray]:
+    """All rows so far as they were read, and their codes with −1 for no label."""
+    rows, codes = old["buffer"]
+    if sparse.issparse(rows) and not old["scaler"]["keeps_sparse"]:
+        rows = rows.toarray()
+    return rows, codes
 
 
 def _unscaled(rows: np.ndarray, centre: np.ndarray, weight: np.ndarray) -> np.ndarray:
@@ -117,9 +160,10 @@ def _unscaled(rows: np.ndarray, centre: np.ndarray, weight: np.ndarray) -> np.nd
     return np.where(centre == 0, raw, np.round(raw * shift) / shift)
 
 
-def _features(old: Data, rows: Any, weight_sd: float) -> Data:
-    scaler, basis = old["scaler"], old["basis"]
-    width, fill = len(scaler["centre"]), scaler["centre"]
+def _features(old: Data, rows: Rows, weight_sd: float) -> Data:
+    scaler = old["scaler"]
+    width = len(scaler["centre"])
+    fill = scaler["centre"]
     reach = np.broadcast_to(np.inf, width)
     if not scaler["keeps_sparse"] and len(rows):
         fill = rows.mean(axis=0)
@@ -133,19 +177,30 @@ def _features(old: Data, rows: Any, weight_sd: float) -> Data:
         weight=scaler["weight"],
         fill=fill,
         reach=reach,
+        baseline=NO_PAIRS,
+        strays=NO_PAIRS,
         sparse=scaler["keeps_sparse"],
     )
+    basis = old["basis"]
     if basis:
-        kernel = basis["kernel"]
-        sd, gamma = kernel["variance"] ** 0.5, kernel["gamma"]
-        kernels = {
-            "linear": _part("linear kernel", sd=sd),
-            "rbf": _part("rbf kernel", sd=sd, gamma=gamma),
-            "poly": _part("polynomial kernel", sd=sd, gamma=gamma, degree=kernel["degree"]),
-        }
-        basis = _part("basis", **basis | {"kernel": kernels[kernel["kind"]]})
-    unseen_sd = np.array([0.0 if basis else weight_sd])
-    return _part("features", encoding=encoding, unseen_sd=unseen_sd, basis=basis)
+        basis = _part("basis", **basis | {"kernel": _kernel(basis["kernel"])})
+    return _part(
+        "features",
+        encoding=encoding,
+        unseen_sd=np.array([0.0 if basis else weight_sd]),
+        basis=basis,
+        explicit=np.zeros(0, dtype=int),
+    )
+
+
+def _kernel(old: Data) -> Data:
+    sd = old["variance"] ** 0.5
+    kernels = {
+        "linear": _part("linear kernel", sd=sd),
+        "rbf": _part("rbf kernel", sd=sd, gamma=old["gamma"], relevance=1.0),
+        "poly": _part("polynomial kernel", sd=sd, gamma=old["gamma"], degree=old["degree"]),
+    }
+    return kernels[old["kind"]]
 
 
 def _record(row: np.ndarray, n_scores: int) -> Data:
@@ -156,57 +211,99 @@ def _record(row: np.ndarray, n_scores: int) -> Data:
 
 
 def _med(old: Data) -> Data:
-    def posterior(fields: Data | None) -> Data | None:
-        if fields is None:
-            return None
-        fields, batch = dict(fields), fields["batch"] and dict(fields["batch"])
-        fields["theta"] = _part("gaussian", **fields.pop("gaussian"))
-        fields["batch"] = batch and _part("batch", features=batch.pop("X"), **batch)
-        return _part("med posterior", **fields | {"previous": posterior(fields["previous"])})
-
     return _part(
         "med model",
-        posteriors=[posterior(each) for each in old["posteriors"]],
+        posteriors=[_med_posterior(each) for each in old["posteriors"]],
         graph="unrecorded" if old["posteriors"][0]["beta"] else None,
         reviewed=old["n_rows"],
         settled=old["buffer"] is None,
     )
 
 
+def _med_posterior(old: Data) -> Data:
+    posterior = _part("med posterior", **old, margin="exponential")
+    posterior["theta"] = _part("gaussian", **posterior.pop("gaussian"))
+    if old["batch"]:
+        batch = _part("batch", **old["batch"])
+        batch["features"] = batch.pop("X")
+        posterior["batch"] = batch
+    if old["previous"]:
+        posterior["previous"] = _med_posterior(old["previous"])
+    return posterior
+
+
 def _bayesian(old: Data, settings: Data, weight_sd: float) -> Data:
-    gaussians = [each["gaussian"] for each in old["posteriors"]]
-    mean, roots = np.array([g["mean"] for g in gaussians]), [g["root"] for g in gaussians]
-    posterior = _part("joint gaussian", mean=mean, root=roots[0])
-    if len(roots) > 1:
-        # A correlation matrix's eigenvalues are at most its size, so every covariance is below SSᵀ.
-        sd = np.max([np.linalg.norm(root, axis=1) for root in roots], axis=0)
-        sd *= np.sqrt(len(sd) + 1)
-        shares = (root / sd[:, None] for root in roots)
-        explained = [np.linalg.cholesky(np.eye(len(sd)) - s @ s.T).T.copy() for s in shares]
-        posterior = _part("gaussian by class", mean=mean, root=np.diag(sd), explained=explained)
-    sd = np.append(np.full(mean.shape[1] - 1, weight_sd), settings["intercept_sd"] or 1.0)
+    posterior = _gaussian([each["gaussian"] for each in old["posteriors"]])
+    rank = posterior["mean"].shape[1] - 1
+    sd = np.append(np.full(rank, weight_sd), settings["intercept_sd"] or 1.0)
+    prior = _part("prior", mean=0 * sd, sd=sd, amplitude=1.0, graph=None, smoothed=None)
+    if old["buffer"] and old["posteriors"][0]["beta"]:
+        prior |= _smoothing(old, sd)
+    learner = _part(
+        "learner",
+        posterior=posterior,
+        rate=0.0,
+        span=np.inf,
+        restarts=False,
+        since=0,
+        log_weight=0.0,
+        lost=0.0,
+    )
+    last_fit = _part(
+        "last fit",
+        n_rows=0 if old["buffer"] else old["n_rows"],
+        due_counts=old["class_counts"].astype(float),
+        **dict.fromkeys(("probe", "weights", "mean", "variance", "pull"), np.zeros((0, 0))),
+    )
     return _part(
         "bayesian model",
-        prior=_part("prior", mean=0 * sd, sd=sd),
-        learners=[_part("learner", posterior=posterior)],
-        inherited=_smoothed_prior(old["posteriors"], sd) if old["buffer"] else posterior,
-        last_fit=_part(
-            "last fit",
-            n_rows=0 if old["buffer"] else old["n_rows"],
-            due_counts=old["class_counts"].astype(float),
-        ),
+        prior=prior,
+        learners=[learner],
+        inherited=None if old["buffer"] else posterior,
+        last_fit=last_fit,
     )
 
 
-def _smoothed_prior(posteriors: list[Data], sd: np.ndarray) -> Data | None:
-    """What the labels of a warm-up were conditioned on, if it was not the plain prior."""
-    beta, batch, size = posteriors[0]["beta"], posteriors[0]["batch"], len(posteriors)
-    if not beta:
-        return None
-    joined = np.diff(batch["laplacian"].indptr) > 0
-    X = np.pad(batch["X"] - batch["X"][joined].mean(axis=0), ((0, 0), (0, 1)))
-    precision = np.diag(sd**-2) + 2 * beta * X.T @ (batch["laplacian"] @ X)
-    root, mean = np.linalg.inv(np.linalg.cholesky(precision)).T.copy(), np.zeros((size, len(sd)))
-    if size == 1:
-        return _part("joint gaussian", mean=mean, root=root)
-    return _part("gaussian by class", mean=mean, root=root, explained=[root[:0]] * size)
+def _gaussian(scores: list[Data]) -> Data:
+    """One Gaussian for all the scores, which were independent."""
+    mean = np.array([each["mean"] for each in scores])
+    roots = [each["root"] for each in scores]
+    if len(roots) == 1:
+        return _part("joint gaussian", mean=mean, root=roots[0])
+    # A correlation matrix's eigenvalues are at most its size, so every covariance is below SSᵀ.
+    sd = np.max([np.linalg.norm(root, axis=1) for root in roots], axis=0)
+    sd *= np.sqrt(len(sd) + 1)
+    shares = (root / sd[:, None] for root in roots)
+    explained = [np.linalg.cholesky(np.eye(len(sd)) - s @ s.T).T.copy() for s in shares]
+    return _part("gaussian by class", mean=mean, root=np.diag(sd), explained=explained)
+
+
+def _smoothing(old: Data, sd: np.ndarray) -> Data:
+    """The graph of a warm-up, and the smoothed prior that its labels were conditioned on."""
+    beta = old["posteriors"][0]["beta"]
+    batch = old["posteriors"][0]["batch"]
+    joined = np.flatnonzero(np.diff(batch["laplacian"].indptr))
+    laplacian = batch["laplacian"][joined][:, joined]
+    features = batch["X"][joined]
+    centred = np.pad(features - features.mean(axis=0), ((0, 0), (0, 1)))
+    precision = np.diag(sd**-2) + 2 * beta * centred.T @ (laplacian @ centred)
+    root = np.linalg.inv(np.linalg.cholesky(precision)).T.copy()
+    smoothed = _part("gaussian", mean=np.zeros(len(sd)), root=root)
+
+    columns = features
+    if old["basis"]:  # the batch holds the features of the labelled rows, and then of the others
+        rows, codes = _warm_up(old)
+        if len(codes) != len(batch["X"]):  # only some were joined, and the file does not say which
+            return {"smoothed": smoothed}
+        columns = rows[np.argsort(codes < 0, kind="stable")[joined]]
+        if not old["scaler"]["keeps_sparse"]:
+            columns = (columns - old["scaler"]["centre"]) * old["scaler"]["weight"]
+    graph = _part(
+        "graph",
+        name="unrecorded",
+        columns=columns,
+        laplacian=laplacian,
+        beta=beta,
+        rank=len(sd) - 1,
+    )
+    return {"graph": graph, "smoothed": smoothed}

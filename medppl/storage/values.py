@@ -1,8 +1,8 @@
-"""Containers, and whatever users take for labels and names, in the terms of JSON."""
+"""Whatever users give as parameters, labels and names, in the terms of JSON."""
 
 import datetime as dt
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import KeysView, Mapping
 from decimal import Decimal
 from enum import Enum
 from typing import Any
@@ -10,23 +10,22 @@ from uuid import UUID
 
 import numpy as np
 import pandas as pd
-from scipy import sparse
+
+type Data = dict[str, Any]  # a JSON object, which may hold arrays
 
 _JSON = {str, int, float, bool, type(None)}
 
 
-def to_data(value: Any, inner: Callable[[Any], Any]) -> Any:
-    """A value as plain data. `inner` does the same for the values inside it."""
-    if type(value) in _JSON or isinstance(value, sparse.csr_array):
+def write(value: Any) -> Any:
+    """A value as plain data."""
+    if type(value) in _JSON:
         return value
     if value is pd.NA or value is pd.NaT:
         return None
     match value:
         case np.ndarray() if value.dtype == object:
             items = value.tolist()
-            return {"objects": items if set(map(type, items)) <= _JSON else inner(items)}
-        case np.ndarray() if value.strides == (0,) and value.size:
-            return {"repeat": value[:1].copy(), "times": len(value)}
+            return {"objects": items if set(map(type, items)) <= _JSON else write(tuple(items))}
         case np.ndarray():
             return value
         case Enum():
@@ -36,62 +35,61 @@ def to_data(value: Any, inner: Callable[[Any], Any]) -> Any:
         case np.datetime64() | np.timedelta64():
             return {"scalar": np.array([value])}
         case np.generic():
-            return inner(value.item())
-        case tuple() | list():
-            return [inner(item) for item in value]
-        case frozenset():
-            return {"set": inner(sorted(value))}
+            return write(value.item())
+        case tuple():
+            return [write(item) for item in value]
+        case list() | range() | set() | frozenset() | KeysView() | pd.Index() | pd.Series():
+            return {"list": write(tuple(value))}
         case Mapping():
-            return {"pairs": inner(list(value.items()))}
+            return {"pairs": write(tuple(value.items()))}
         case dt.date():
             return {"moment" if isinstance(value, dt.datetime) else "date": value.isoformat()}
         case dt.timedelta():
-            return {"duration": inner(pd.Timedelta(value).to_timedelta64())}
+            return {"duration": write(pd.Timedelta(value).to_timedelta64())}
         case pd.Period():
             return {"period": [str(value), value.freqstr]}
         case pd.Interval():
-            return {"interval": inner([value.left, value.right, value.closed])}
+            return {"interval": write((value.left, value.right, value.closed))}
         case Decimal():
             return {"decimal": str(value)}
         case UUID():
             return {"uuid": str(value)}
         case bytes():
             return {"bytes": value.hex()}
-    what = "a callable kernel" if callable(value) or hasattr(value, "function") else repr(value)
+    what = "a callable kernel" if callable(value) else repr(value)
     raise ValueError(f"save cannot store {what}, as the file holds only data. Use pickle instead.")
 
 
-def from_data(node: Any, inner: Callable[[Any], Any]) -> Any:
-    """The inverse of `to_data`. A list comes back as a tuple."""
+def read(node: Any) -> Any:
+    """The inverse of `write`. A collection other than a tuple or array comes back as a list."""
     match node:
         case list():
-            return tuple(item if type(item) in _JSON else inner(item) for item in node)
+            return tuple(item if type(item) in _JSON else read(item) for item in node)
         case {"objects": items}:
-            return np.fromiter(inner(items), dtype=object)
-        case {"repeat": one, "times": times}:
-            return np.broadcast_to(one, times)
+            return np.fromiter(read(items), dtype=object)
         case {"enum": [module, kind, name]}:
-            if (member := _member(module, kind, name)) is None:
+            member = _member(module, kind, name)
+            if member is None:
                 raise ImportError(
                     f"Define or import {module}.{kind} first: the model holds {name}."
                 )
             return member
         case {"scalar": one}:
             return one[0]
-        case {"set": items}:
-            return frozenset(inner(items))
+        case {"list": items}:
+            return list(read(items))
         case {"pairs": pairs}:
-            return dict(inner(pairs))
+            return dict(read(pairs))
         case {"moment": text}:
             return pd.Timestamp(text)
         case {"date": text}:
             return dt.date.fromisoformat(text)
         case {"duration": scalar}:
-            return pd.Timedelta(inner(scalar))
+            return pd.Timedelta(read(scalar))
         case {"period": [text, frequency]}:
             return pd.Period(text, frequency)
         case {"interval": ends}:
-            return pd.Interval(*inner(ends))
+            return pd.Interval(*read(ends))
         case {"decimal": text}:
             return Decimal(text)
         case {"uuid": text}:

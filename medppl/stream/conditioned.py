@@ -28,7 +28,10 @@ from medppl.stream.thinning import still_kept
 from medppl.uncertainty.mixture import Mixture
 
 # The settings that shape neither the features nor the prior.
-FREE = ("C", "max_rank", "memory_mb", "class_weight", "seed", "n_neighbors", "warmup_rows")
+FREE = (
+    *("C", "max_rank", "memory_mb", "seed", "n_neighbors", "warmup_rows"),
+    *("class_weight", "rescales_class_weights"),
+)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

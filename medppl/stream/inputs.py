@@ -63,7 +63,8 @@ class Inputs(NamedTuple):
     @property
     def has_sampling_weights(self) -> bool:
         """Whole-number weights are counts. Any others, and class weights, are sampling weights."""
-        return not self.memory.has_counts or bool(self.options.class_weight)
+        weighs_classes = bool(self.options.class_weight) and self.options.rescales_class_weights
+        return weighs_classes or not self.memory.has_counts
 
     def class_weights(self) -> np.ndarray:
         """A factor on each class's rows: scikit-learn's, and one that rescales sampling weights.

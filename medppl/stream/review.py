@@ -56,6 +56,8 @@ class Review:
         is_linear = self.inputs.options.reports_effects and not self.features.basis
         if not is_linear or self.prior.graph or isinstance(self.learner.posterior, Diagonal):
             return given
+        if isinstance(self.prior, Prior) and self.prior.has_fixed_scales:
+            return given
         terms = self.features.terms
         return given[:1] + own_hyperpriors(terms, self.inputs.weight_prior(terms))
 
