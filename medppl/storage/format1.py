@@ -108,7 +108,9 @@ def _memory(old: Data, weight: float) -> Data:
     scaler = old["scaler"]
     reservoir = old["reservoir"]
     if old["buffer"]:
-        rows, codes = _warm_up(old)
+        rows, codes = old["buffer"]
+        if sparse.issparse(rows) and not scaler["keeps_sparse"]:
+            rows = rows.toarray()
         names = np.flatnonzero(codes >= 0)
     else:
         rows = reservoir["rows"]
@@ -142,14 +144,6 @@ def _memory(old: Data, weight: float) -> Data:
         n_labels=n_labels,
         n_batches=n_batches,
     )
-
-
-def _warm_up(old: Data) -> tuple[Rows, np.ndarray]:
-    """All rows so far as they were read, and their codes with −1 for no label."""
-    rows, codes = old["buffer"]
-    if sparse.issparse(rows) and not old["scaler"]["keeps_sparse"]:
-        rows = rows.toarray()
-    return rows, codes
 
 
 def _unscaled(rows: np.ndarray, centre: np.ndarray, weight: np.ndarray) -> np.ndarray:
@@ -238,7 +232,7 @@ def _bayesian(old: Data, settings: Data, weight_sd: float) -> Data:
     sd = np.append(np.full(rank, weight_sd), settings["intercept_sd"] or 1.0)
     prior = _part("prior", mean=0 * sd, sd=sd, amplitude=1.0, graph=None, smoothed=None)
     if old["buffer"] and old["posteriors"][0]["beta"]:
-        prior |= _smoothing(old, sd)
+        prior["smoothed"] = _smoothed_prior(old["posteriors"][0], sd)
     learner = _part(
         "learner",
         posterior=posterior,
@@ -278,32 +272,11 @@ def _gaussian(scores: list[Data]) -> Data:
     return _part("gaussian by class", mean=mean, root=np.diag(sd), explained=explained)
 
 
-def _smoothing(old: Data, sd: np.ndarray) -> Data:
-    """The graph of a warm-up, and the smoothed prior that its labels were conditioned on."""
-    beta = old["posteriors"][0]["beta"]
-    batch = old["posteriors"][0]["batch"]
-    joined = np.flatnonzero(np.diff(batch["laplacian"].indptr))
-    laplacian = batch["laplacian"][joined][:, joined]
-    features = batch["X"][joined]
-    centred = np.pad(features - features.mean(axis=0), ((0, 0), (0, 1)))
-    precision = np.diag(sd**-2) + 2 * beta * centred.T @ (laplacian @ centred)
+def _smoothed_prior(posterior: Data, sd: np.ndarray) -> Data:
+    """What the labels of a warm-up were conditioned on. The file lacks the rows of its graph."""
+    batch = posterior["batch"]
+    is_joined = np.diff(batch["laplacian"].indptr) > 0
+    X = np.pad(batch["X"] - batch["X"][is_joined].mean(axis=0), ((0, 0), (0, 1)))
+    precision = np.diag(sd**-2) + 2 * posterior["beta"] * X.T @ (batch["laplacian"] @ X)
     root = np.linalg.inv(np.linalg.cholesky(precision)).T.copy()
-    smoothed = _part("gaussian", mean=np.zeros(len(sd)), root=root)
-
-    columns = features
-    if old["basis"]:  # the batch holds the features of the labelled rows, and then of the others
-        rows, codes = _warm_up(old)
-        if len(codes) != len(batch["X"]):  # only some were joined, and the file does not say which
-            return {"smoothed": smoothed}
-        columns = rows[np.argsort(codes < 0, kind="stable")[joined]]
-        if not old["scaler"]["keeps_sparse"]:
-            columns = (columns - old["scaler"]["centre"]) * old["scaler"]["weight"]
-    graph = _part(
-        "graph",
-        name="unrecorded",
-        columns=columns,
-        laplacian=laplacian,
-        beta=beta,
-        rank=len(sd) - 1,
-    )
-    return {"graph": graph, "smoothed": smoothed}
+    return _part("gaussian", mean=np.zeros(len(sd)), root=root)

@@ -247,6 +247,8 @@ def _kernel(old: Data) -> Data:
     kind = KERNELS[old["part"]]
     if kind == "sum":
         return {"kind": kind, "first": _kernel(old["first"]), "second": _kernel(old["second"])}
+    if kind == "rbf":
+        return {"kind": kind, "nugget": 0.0} | _keys(old)
     return {"kind": kind} | _keys(old)
 
 

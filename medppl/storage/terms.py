@@ -199,6 +199,7 @@ def _write_kernel(kernel: Kernel) -> Data:
                 "sd": kernel.sd,
                 "gamma": kernel.gamma,
                 "relevance": kernel.relevance,
+                "nugget": kernel.nugget,
             }
         case Polynomial():
             return {"kind": "poly", "sd": kernel.sd, "gamma": kernel.gamma, "degree": kernel.degree}
@@ -214,7 +215,7 @@ def _read_kernel(data: Data) -> Kernel:
         case "linear":
             return Linear(data["sd"])
         case "rbf":
-            return RBF(data["sd"], data["gamma"], data["relevance"])
+            return RBF(data["sd"], data["gamma"], data["relevance"], data["nugget"])
         case "poly":
             return Polynomial(data["sd"], data["gamma"], data["degree"])
         case "sum":
