@@ -1,6 +1,7 @@
 """Everything that users call, beside the peer that they would pick. Ratios under 1 are losses.
 
-Name sections to run only those.
+Name sections to run only those. Each takes up to a minute: functions, linear, wide, streams,
+kernels, smoothing, analysis.
 """
 
 import copy
@@ -21,6 +22,7 @@ from scipy.sparse import csgraph
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.compose import make_column_transformer
 from sklearn.datasets import make_classification
+from sklearn.feature_extraction.text import TfidfTransformer
 from sklearn.gaussian_process import GaussianProcessClassifier
 from sklearn.gaussian_process.kernels import RBF
 from sklearn.impute import SimpleImputer
@@ -50,7 +52,8 @@ def dense(n, p, classes=2):
 def text(n, words=50_000):
     """Documents of 60 Zipf-distributed words, a fifth of them from their class's own ranking."""
     rng = np.random.default_rng(n)
-    y, ranks = rng.integers(2, size=n + 2000), rng.zipf(1.2, (n + 2000, 60))
+    y = rng.integers(2, size=n + 2000)
+    ranks = rng.zipf(1.2, (n + 2000, 60))
     ranks[:, :12] += 7 * y[:, None]
     parts = (
         np.ones(ranks.size),
@@ -63,9 +66,29 @@ def text(n, words=50_000):
     return X[:n], y[:n], X[n:], y[n:]
 
 
+def topics(n, classes, words=8000):
+    """TF-IDF of documents of about 80 Zipf-distributed words. Each class reweights 30% of them."""
+    rng = np.random.default_rng(n)
+    y = rng.integers(classes, size=n + 2000)
+    tilts = 0.9 * rng.normal(size=(classes, words)) * (rng.random((classes, words)) < 0.3)
+    shares = normalize(np.exp(tilts) / np.arange(1, words + 1), "l1")
+    counts = rng.multinomial(rng.geometric(1 / 80, len(y)) + 3, shares[y])
+    X = TfidfTransformer().fit_transform(sparse.csr_matrix(counts))
+    return X[:n], y[:n], X[n:], y[n:]
+
+
+def noiseless(n, columns=50_000):
+    """50 entries a row in columns that are all as likely, labelled by a hyperplane."""
+    rng = np.random.default_rng(n)
+    X = sparse.random(n + 2000, columns, 50 / columns, "csr", rng=rng)
+    y = (X @ rng.normal(size=columns) > 0).astype(int)
+    return X[:n], y[:n], X[n:], y[n:]
+
+
 def frame(n):
     """Ten columns of numbers with gaps, a column of two levels and one of forty."""
-    rng, (X, y, X_test, y_test) = np.random.default_rng(n), dense(n, 20)
+    rng = np.random.default_rng(n)
+    X, y, X_test, y_test = dense(n, 20)
     X = np.vstack([X, X_test])
     table = pd.DataFrame(X[:, :10]).add_prefix("x").mask(rng.random((len(X), 10)) < 0.03)
     table["sex"] = np.where(X[:, 10] > 0, "F", "M")
@@ -120,10 +143,11 @@ def predictions(name, models, tables, peer):
         )
 
 
-def stream(size, count, before=0, forecast=False):
+def stream(size, count, before):
     """Batches after a first one of `before` rows, which is untimed and alone names the classes."""
     X, y, X_test, y_test = dense(before + size * count, 20)
-    first, peer = before or size, SGDClassifier("log_loss", random_state=0)
+    first = before or size
+    peer = SGDClassifier("log_loss", random_state=0)
     started = {C: C() for C in CLASSIFIERS} | {"peer": peer}
     for clf in started.values():
         clf.partial_fit(X[:first], y[:first], classes=[0, 1])
@@ -131,12 +155,10 @@ def stream(size, count, before=0, forecast=False):
     def run(key):
         clf = copy.deepcopy(peer) if key == "peer" else copy.copy(started[key])
         for start in range(first, len(y), size):
-            if forecast:
-                clf.predict_proba(X[start : start + size])
             clf.partial_fit(X[start : start + size], y[start : start + size])
         return clf
 
-    work = "`predict_proba` and " * forecast + f"`partial_fit`, {count:,} batches of {size:,} × 20"
+    work = f"`partial_fit`, {count:,} batches of {size:,} × 20"
     compare(
         work + f", after {before:,} rows" * bool(before),
         run,
@@ -148,7 +170,8 @@ def stream(size, count, before=0, forecast=False):
 
 def saving(name, models, peer):
     with tempfile.TemporaryDirectory() as folder:
-        paths, theirs = {C: Path(folder, C.__name__) for C in CLASSIFIERS}, Path(folder, "peer")
+        paths = {C: Path(folder, C.__name__) for C in CLASSIFIERS}
+        theirs = Path(folder, "peer")
         compare(
             f"`save`, {name}",
             lambda C: models[C].save(paths[C]),
@@ -165,18 +188,28 @@ def saving(name, models, peer):
 
 def linear():
     header(*COLUMNS)
-    peer, small = ("calibrated `LinearSVC`", linear_svc), dense(1000, 20)
+    peer = "calibrated `LinearSVC`", linear_svc
+    small = dense(1000, 20)
     models = fits("1,000 × 20", "linear", small, *peer)
     fits("100,000 × 50", "linear", dense(100_000, 50), *peer)
     fits("5,000 × 30, 10 classes", "linear", dense(5000, 30, 10), *peer)
     fits("5,000 × 50, 26 classes", "linear", dense(5000, 50, 26), *peer)
+    predictions("linear", models, (small[2][:1], np.resize(small[2], (10**6, 20))), peer[0])
+
+
+def wide():
+    header(*COLUMNS)
+    peer = "calibrated `LinearSVC`", linear_svc
     for n in (1000, 10_000):
         fits(f"sparse {n:,} × 50,000", "linear", text(n), *peer)
-    for size, count, before in [(1, 2000, 0), (1, 2000, 2000), (100, 100, 0), (100, 300, 10**5)]:
+    fits("sparse 10,000 × 50,000, noiseless", "linear", noiseless(10_000), *peer)
+    fits("sparse 1,000 × 8,000, 20 classes", "linear", topics(1000, 20), *peer)
+
+
+def streams():
+    header(*COLUMNS)
+    for size, count, before in [(1, 2000, 2000), (100, 100, 0), (100, 300, 10**5), (10_000, 10, 0)]:
         stream(size, count, before)
-    stream(10_000, 10)
-    stream(1, 2000, 2000, forecast=True)
-    predictions("linear", models, (small[2][:1], np.resize(small[2], (10**6, 20))), peer[0])
 
 
 def kernels():
@@ -184,13 +217,13 @@ def kernels():
     tuned = "a tuned, calibrated `SVC`", TunedSVC
     process = "`GaussianProcessClassifier`", gaussian_process
     fits("500 × 20", "rbf", dense(500, 20), *tuned)
-    models = fits("1,500 × 20", "rbf", medium := dense(1500, 20), *tuned)
+    medium = dense(1500, 20)
+    models = fits("1,500 × 20", "rbf", medium, *tuned)
     fits("5,000 × 20", "rbf", dense(5000, 20), *tuned)
     fits("1,000 × 50, 26 classes", "rbf", dense(1000, 50, 26), *tuned)
     tables = medium[2][:1], np.resize(medium[2], (20_000, 20))
     predictions("RBF", models, tables, tuned[0])
-    fits("500 × 20", "rbf", dense(500, 20), *process)
-    models = fits("1,500 × 20", "rbf", medium, *process)  # at 5,000 rows the peer takes too long
+    models = fits("500 × 20", "rbf", dense(500, 20), *process)  # the peer's cost grows as n³
     for rows in tables:
         compare(
             f"`latent_mean_and_variance`, RBF, {len(rows):,} × 20",
@@ -220,10 +253,12 @@ def analysis():
         getattr(medppl.plots, name)(clf, *arguments).figure.savefig(io.BytesIO())
         plt.close("all")
 
-    clf, fewer = models[medppl.BayesianSVC], medppl.BayesianSVC().fit(X.iloc[:, 1:], y)
+    clf = models[medppl.BayesianSVC]
+    fewer = medppl.BayesianSVC().fit(X.iloc[:, 1:], y)
     calls = {
         "`summary`": clf.summary,
         "`predict_interval`, 10,000 rows": lambda: clf.predict_interval(X),
+        "`contrast`, 10,000 rows": lambda: medppl.contrast(clf, X, "sex"),
         "`compare`, two models": lambda: medppl.compare({"all": clf, "fewer": fewer}),
     }
     plots = {"effects": (), "risk": (X, "x0"), "boundary": (X, y), "calibration": (X_test, y_test)}
@@ -238,7 +273,7 @@ def functions():
     header("Work", "medppl", "Peer", "Ratio")
 
     def pair(work, ours, peer, theirs):
-        a, b = typical(ours)[0], typical(theirs)[0]
+        a, b = typical(ours, 0.5)[0], typical(theirs, 0.5)[0]
         row(work, duration(a), f"{peer}: {duration(b)}", ratio(b, a))
 
     def python(code):
@@ -251,7 +286,7 @@ def functions():
             "`SVC`",
             python("from sklearn.svm import SVC"),
         )
-    for n, p in [(100, 20), (5000, 50), (50_000, 50), (100_000, 3)]:
+    for n, p in [(100, 20), (5000, 50), (20_000, 50), (100_000, 3)]:
         X = np.random.default_rng(0).normal(size=(n, p))
 
         def theirs(X=X):
@@ -269,6 +304,6 @@ def functions():
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")  # the peers' notices
-    for section in (functions, linear, kernels, smoothing, analysis):
+    for section in (functions, linear, wide, streams, kernels, smoothing, analysis):
         if section.__name__ in sys.argv[1:] or not sys.argv[1:]:
             section()

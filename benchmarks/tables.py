@@ -40,7 +40,8 @@ def loss(model, X, y):
 def small_tables(models):
     header("Log loss, 28 tables", *KINDS, "All", "A fit")
     for name, make in models.items():
-        losses, times = {}, []
+        losses = {}
+        times = []
         for key, (X, y, X_test, y_test) in tables():
             if "`" not in name:
                 scaler = StandardScaler().fit(X)

@@ -23,8 +23,6 @@ if TYPE_CHECKING:
     from numpyro.distributions import Distribution
 
 EXPANSION_ERROR = 0.005  # in a probability; the points that it saves do no better
-# Points that are exact for quadratics suffice while no log odds has a variance above NARROW.
-NARROW = 0.3
 POINTS_TO_MATCH = 128
 POINTS_TO_PREDICT = 512
 SLIGHT = 0.01  # a class with less of a row's precision than this leans on the others' slope
@@ -139,14 +137,19 @@ class Softmax(LogOddsLikelihood):
         return Match(tilted.log_z, gradient, leverage, sites)
 
     def probabilities(self, scores: ScoreMoments) -> np.ndarray:
+        """Where the expansion would nearly do, so do a few points that are exact for quadratics."""
+        log_odds = self.log_odds(scores)
+        is_wide = _expanded(log_odds).error > EXPANSION_ERROR
         found = np.empty(scores.mean.shape)
-        for rows, draws in _draws(_folded(self.log_odds(scores), FOLDED), NARROW):
-            found[rows] = draws.mean(axis=2).T
+        for is_chosen, share, count in ((is_wide, FOLDED, POINTS_TO_PREDICT), (~is_wide, 0.0, 0)):
+            chosen = np.flatnonzero(is_chosen)
+            for rows, draws in _draws(_folded(log_odds.taken(chosen), share), count):
+                found[chosen[rows]] = draws.mean(axis=2).T
         return found / found.sum(axis=1, keepdims=True)
 
     def quantiles(self, scores: ScoreMoments, levels: list[float]) -> np.ndarray:
         found = np.empty((len(levels), *scores.mean.shape))
-        for rows, draws in _draws(_folded(self.log_odds(scores), 0.0), narrow=-1.0):
+        for rows, draws in _draws(_folded(self.log_odds(scores), 0.0), POINTS_TO_PREDICT):
             found[:, rows] = np.quantile(draws, levels, axis=2).swapaxes(1, 2)
         return found
 
@@ -188,7 +191,7 @@ def _folded(log_odds: ScoreMoments, share: float) -> _Folded:
     else:  # the scores' common level changes no probability
         covariance = covariance - covariance.mean(axis=1, keepdims=True)
         covariance -= covariance.mean(axis=2, keepdims=True)
-        least = np.linalg.eigvalsh(covariance)[:, 1:2].clip(0)
+        least = np.linalg.eigvalsh(covariance)[:, 1:2].clip(0) if share else covariance[:, 0, :1]
     folded = share * least**2 / (least + 2 * GUMBEL_VARIANCE)
     sharpness = 1 / np.sqrt(1 + folded / GUMBEL_VARIANCE)
     if covariance.ndim == 2:
@@ -214,7 +217,9 @@ def _tilted(mean: np.ndarray, root: np.ndarray, codes: np.ndarray) -> _Tilted:
         # Arrays of points have the axes (class, row, point).
         deviations = _deviations(root[rows], z)
         p, log_total = _softmax(deviations + centre[rows].T[:, :, None].astype(np.float32))
-        log_weight = deviations[codes[rows], np.arange(len(rows))] - log_total - shift[rows] @ z
+        log_weight = (
+            deviations[codes[rows], np.arange(len(log_total))] - log_total - shift[rows] @ z
+        )
         top = log_weight.max(axis=1)
         weight = np.exp(log_weight - top[:, None]).astype(np.float32)
         total = weight.sum(axis=1)
@@ -251,25 +256,19 @@ def _towards_own_class(mean: np.ndarray, root: np.ndarray, own: np.ndarray) -> n
     return along * slope[:, None]
 
 
-def _draws(log_odds: _Folded, narrow: float) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+def _draws(log_odds: _Folded, count: int) -> Iterator[tuple[slice, np.ndarray]]:
     """Small groups of rows, each with its probabilities at the points."""
-    for rows, z in _blocks(log_odds.root, POINTS_TO_PREDICT, narrow):
+    for rows, z in _blocks(log_odds.root, count):
         deviations = _deviations(log_odds.root[rows], z.astype(float))
         yield rows, _softmax(deviations + log_odds.mean[rows].T[:, :, None])[0]
 
 
-def _blocks(
-    root: np.ndarray, count: int, narrow: float = -1.0
-) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Small groups of rows, each with the standard normal points (class, point) that it needs."""
-    variance = root**2 if root.ndim == 2 else np.sum(root**2, axis=2)
-    is_wide = variance.max(axis=1) > narrow
-    for is_chosen, wanted in ((is_wide, count), (~is_wide, 0)):
-        rows = np.flatnonzero(is_chosen)
-        z = _points(root.shape[1], wanted)
-        step = max(2**17 // z.size, 1)
-        for start in range(0, len(rows), step):
-            yield rows[start : start + step], z
+def _blocks(root: np.ndarray, count: int) -> Iterator[tuple[slice, np.ndarray]]:
+    """Groups of rows that fit a cache, with standard normal points of the axes (class, point)."""
+    z = _points(root.shape[1], count)
+    step = max(2**16 // z.size, 1)
+    for start in range(0, len(root), step):
+        yield slice(start, start + step), z
 
 
 @cache

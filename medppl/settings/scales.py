@@ -1,7 +1,7 @@
 """The marginal likelihood of a linear model, as a function of its prior's scales."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -14,6 +14,8 @@ from medppl.ep.posteriors import Posterior, fit_ep, independent_prior
 from medppl.ep.sweeps import TOLERANCE
 from medppl.features.kernels import Rows
 from medppl.hyperparameters import LEAST_GAIN, Hyperprior, maximise
+from medppl.settings.evidence import ROUGH
+from medppl.settings.laplace import softmax_start
 
 
 class ScaledFit(NamedTuple):
@@ -57,7 +59,7 @@ class LinearEvidence:
         return self.X if self.groups is None else GroupedRows(self.X, self.groups)
 
     def prior(self, log_scales: np.ndarray) -> Posterior:
-        sd = self.sd * np.exp(np.append(log_scales, 0))[self.scale]
+        sd = self._sds(log_scales)
         return independent_prior(
             self.mean, sd, self.labels, self.groups, is_wide=self.is_wide, form=self.form
         )
@@ -81,7 +83,7 @@ class LinearEvidence:
             determined *= fit.effective_parameters / (determined.sum() + 1e-100)
 
         def by_scale(values: np.ndarray) -> np.ndarray:
-            return np.bincount(self.scale + 1, values.sum(axis=0), len(log_scales) + 1)[1:]
+            return self._by_scale(values.sum(axis=0), len(log_scales))
 
         length = by_scale(squares)
         count = by_scale(determined)
@@ -93,18 +95,49 @@ class LinearEvidence:
     def maximised(
         self, hyperpriors: Sequence[Hyperprior], start: np.ndarray | None = None
     ) -> ScaledFit:
-        """At the most probable log scales, sought from `start` or else from the medians."""
+        """At the most probable log scales, sought from `start` or else from the medians.
+
+        If there is only the shared scale, EP is left rough, for the caller to finish from `start`.
+        """
+        if self.start is None and self._is_tall_softmax:
+            start = self._near_mode(hyperpriors, start)
+        search = self
         least_gain = LEAST_GAIN
         if len(hyperpriors) == 1:
             # The shared scale is not reported, and a thousandth of a nat a weight moves no score.
+            search = replace(self, tolerance=ROUGH)
             n_weights = self.labels.n_scores * self.X.shape[1]
             least_gain = max(min(n_weights, self.X.shape[0] / 2) / 1000, LEAST_GAIN)
-        mode = maximise(
-            self,
-            hyperpriors,
-            [] if start is None else [start],
-            least_gain,
-            trusts_values=not self.labels.likelihood.ties_scores,
-        )
-        self.start = mode.evaluation.fit.resumed
-        return mode.evaluation
+        starts = [] if start is None else [start]
+        trusts_values = not self.labels.likelihood.ties_scores
+        found = maximise(search, hyperpriors, starts, least_gain, trusts_values).evaluation
+        self.start = found.fit.resumed
+        return found
+
+    @property
+    def _is_tall_softmax(self) -> bool:
+        """Whether there are several rows for each weight, so that the mode is near the mean."""
+        n_rows, rank = self.X.shape
+        is_tall = not sparse.issparse(self.X) and n_rows > 2 * rank * self.labels.n_scores
+        return is_tall and self.labels.likelihood.ties_scores
+
+    def _near_mode(self, hyperpriors: Sequence[Hyperprior], start: np.ndarray | None) -> np.ndarray:
+        """Log scales by Laplace's approximation, whose sites become EP's `start`."""
+        median, log_sd, floor = np.transpose(hyperpriors)
+        log_scales = np.log(median) if start is None else start.copy()
+
+        def rescaled(squares: np.ndarray, determined: np.ndarray) -> np.ndarray:
+            length, count = (self._by_scale(each, len(median)) for each in (squares, determined))
+            moved = log_scales + (log_sd > 0) * np.log((length + 1) / (count + 1)) / 2
+            log_scales[:] = np.maximum(moved, np.log(floor + 1e-300))
+            return self._sds(log_scales)
+
+        self.start = softmax_start(self.X, self.labels, self.mean, self._sds(log_scales), rescaled)
+        return log_scales
+
+    def _sds(self, log_scales: np.ndarray) -> np.ndarray:
+        return self.sd * np.exp(np.append(log_scales, 0))[self.scale]
+
+    def _by_scale(self, values: np.ndarray, n_scales: int) -> np.ndarray:
+        """The sum of each scale's weights' values."""
+        return np.bincount(self.scale + 1, values, n_scales + 1)[1:]
