@@ -38,11 +38,15 @@ def test_effects_come_in_the_columns_own_units_and_levels_are_pooled(study):
     table = clf.summary()
     truth = pd.Series({"age": 0.05, "sex[M]": 0.7, "marker": 0, "marker[missing]": 1.0})
     assert np.max(np.abs(table["mean"] - truth).dropna() / table.sd[truth.index]) < 3
-    complete = table.drop("marker[missing]")
-    assert complete.index.tolist() == [*clf.coef_names_, "intercept"]
-    assert_allclose(complete["mean"], np.append(clf.coef_, clf.intercept_))
+    assert table.index[:7].tolist() == [*truth.index, "intercept", "sd(centre)", "centre[c00]"]
+    complete = table.loc[[*clf.coef_names_, "intercept"]]
+    assert len(complete) == len(table) - 2
+    # The weights that predict are at the most probable scale, and the table averages over it.
+    assert (
+        np.max(np.abs(complete["mean"] - np.append(clf.coef_, clf.intercept_)) / complete.sd) < 0.1
+    )
     assert clf.settings_["level_sd"]["centre"] == pytest.approx(effects.std(), rel=0.25)
-    levels = table.filter(like="centre", axis=0)
+    levels = table.filter(like="centre[", axis=0)
     assert np.mean(np.abs(levels["mean"] - (effects - effects.mean())) < 2 * levels.sd) > 0.85
 
 
@@ -158,12 +162,12 @@ def test_a_model_without_a_likelihood_names_the_one_that_has_it(rng, clf):
             ask()
 
 
-def test_effects_of_many_classes_are_measured_from_their_average(rng):
+def test_effects_of_many_classes_are_measured_against_the_first(rng):
     X = rng.normal(size=(3000, 2))
     y = np.argmax(np.outer(X[:, 0], [0, 1, 2]) + rng.gumbel(size=(3000, 3)), axis=1)
     table = medppl.BayesianSVC().fit(X, y).summary().xs("x0", level=1)
-    assert np.max(np.abs(table["mean"] - [-1, 0, 1]) / table.sd) < 3
-    assert table.sd.max() < 0.06
+    assert np.max(np.abs(table["mean"] - [1, 2]) / table.sd) < 3
+    assert table.sd.max() < 0.09
 
 
 def test_a_column_that_never_varied_has_no_estimate(rng):

@@ -68,7 +68,7 @@ def test_null_columns_do_not_shrink_a_real_effect_away(rng):
     X = rng.normal(size=(800, 8))
     y = rng.random(800) < expit(0.4 * X[:, 0] - 1)
     effect = medppl.BayesianSVC().fit(X, y).summary().iloc[0]
-    assert abs(effect["mean"] - LogisticRegression(C=1e9).fit(X, y).coef_[0, 0]) < 0.2 * effect.sd
+    assert abs(effect["mean"] - LogisticRegression(alpha=0).fit(X, y).coef_[0, 0]) < 0.2 * effect.sd
 
 
 def test_an_uncommon_outcome_gets_logistic_regressions_log_loss(rng, Classifier):

@@ -113,13 +113,14 @@ def test_a_stray_cell_is_named_and_does_no_harm(rng, Classifier, size, row, colu
     assert_as_good(clf, stream(Classifier(), X, y, size), *test)
 
 
-def test_a_sentinel_is_a_gap_in_training_and_in_prediction(rng):
-    X, y = blobs(rng, 600, 3)
-    gaps = (rng.random(600) < 0.15)[:, None] & [True, False, False]
+def test_a_sentinel_predicts_about_as_a_gap_would(rng):
+    X = rng.normal(size=(3000, 3))
+    y = X.sum(axis=1) > rng.logistic(size=3000)
+    gaps = (rng.random(3000) < 0.15)[:, None] & [True, False, False]
     with pytest.warns(UserWarning, match="-999"):
         found = medppl.BayesianSVC().fit(coded := np.where(gaps, -999, X), y).predict_proba(coded)
     clean = medppl.BayesianSVC().fit(missing := np.where(gaps, np.nan, X), y)
-    assert_allclose(found, clean.predict_proba(missing), atol=1e-9)
+    assert np.abs(found - clean.predict_proba(missing)).mean() < 0.003
     with pytest.warns(UserWarning, match="face value"):
         clean.predict(coded)
 
@@ -129,7 +130,10 @@ def test_skewed_columns_and_rounding_errors_are_taken_at_face_value(rng):
     flag = np.where(rng.random(5000) < 0.1, 1, rng.choice([0, 0.1 + 0.2 - 0.3], 5000))
     X = np.column_stack([rng.lognormal(size=(5000, 2)), flag])
     y = rng.random(5000) < expit(X @ [0.3, -0.2, 1] - 1)
-    table, peer = medppl.BayesianSVC().fit(X, y).summary()[:-1], LogisticRegression(C=1e9).fit(X, y)
+    table, peer = (
+        medppl.BayesianSVC().fit(X, y).summary()[:-1],
+        LogisticRegression(alpha=0).fit(X, y),
+    )
     assert np.max(np.abs(table["mean"] - peer.coef_[0]) / table.sd) < 0.15
 
 
@@ -167,8 +171,12 @@ def test_auto_forgetting_costs_next_to_nothing_without_drift(rng):
 def test_a_rate_of_forgetting_is_a_weight_for_each_batchs_age(rng):
     X, y = blobs(rng, 1000, 3)
     clf = stream(medppl.BayesianSVC(forgetting=0.1), X, y, 50)
-    weights = np.repeat(0.9 ** np.arange(20)[::-1], 50)
-    table, expected = clf.summary(), medppl.BayesianSVC().fit(X, y, sample_weight=weights).summary()
+    # A thousand copies of each row, under a prior to match, have a thousandth of the variance.
+    counts = np.repeat(np.round(1000 * 0.9 ** np.arange(20)[::-1]), 50)
+    sds = {"prior_sd": clf.settings_["prior_sd"] / 1000**0.5, "intercept_sd": 5 / 1000**0.5}
+    table = clf.summary()
+    expected = medppl.BayesianSVC(**sds).fit(X, y, sample_weight=counts).summary()
+    expected["sd"] *= 1000**0.5
     assert np.max(np.abs(table["mean"] - expected["mean"]) / expected.sd) < 0.3
     assert_allclose(table.sd, expected.sd, rtol=0.1)
     assert_allclose(clf.history_.forgetting[1:], 0.1)

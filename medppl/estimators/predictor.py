@@ -71,7 +71,8 @@ class Predictor(ABC):
         return "_state" in vars(self)
 
     def __sklearn_tags__(self) -> Tags:
-        inputs, target = InputTags(sparse=True, allow_nan=True), TargetTags(required=True)
+        inputs = InputTags(sparse=True, allow_nan=True)
+        target = TargetTags(required=True)
         return Tags("classifier", target, classifier_tags=ClassifierTags(), input_tags=inputs)
 
     def decision_function(self, X: Any) -> np.ndarray:

@@ -35,7 +35,8 @@ def choose_scales(
 
     `shared` fixes the shared scale.
     """
-    n_shared = np.count_nonzero(given.scale == SHARED)
+    is_in_use = (columns != 0).sum(axis=0) > 0  # an unlabelled row's gap costs the labels nothing
+    n_shared = np.count_nonzero(is_in_use & (given.scale[:-1] == SHARED))
     first = _shared_hyperprior(terms, columns, n_shared, labels.weights.sum())
     if shared or not n_shared:
         first = Hyperprior(shared or first.median, log_sd=0)
@@ -64,8 +65,8 @@ def own_hyperpriors(terms: Terms, given: WeightPrior) -> list[Hyperprior]:
     hyperpriors = []
     for number, term in enumerate(terms.scaled, start=1):
         assert term.hyperprior
-        median, log_sd = term.hyperprior
-        hyperpriors.append(Hyperprior(median, log_sd if number in given.scale else 0))
+        is_used = number in given.scale
+        hyperpriors.append(term.hyperprior if is_used else term.hyperprior._replace(log_sd=0))
     return hyperpriors
 
 

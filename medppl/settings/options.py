@@ -44,7 +44,8 @@ class Options:
     @classmethod
     def checked(cls, given: Mapping[str, Any], **more: Any) -> Options:
         """From the parameters that both classifiers have, and `more` that are checked already."""
-        kernel, sigma = given["kernel"], given["intercept_sd"]
+        kernel = given["kernel"]
+        sigma = given["intercept_sd"]
         if not callable(kernel):
             checks.choice("kernel, if not a callable,", kernel, KERNELS)
         return cls(

@@ -7,6 +7,7 @@ import numpy as np
 from scipy import sparse
 
 from medppl.features.kernels import Rows
+from medppl.hyperparameters import Hyperprior
 from medppl.tables.schema import Schema
 from medppl.tables.text import spelling
 
@@ -21,13 +22,6 @@ class Effects(NamedTuple):
     def per_unit(cls, names: list[str], units: np.ndarray) -> Effects:
         """One effect for each coordinate, which grows by `units` with each unit of its column."""
         return cls(names, sparse.diags_array(units, format="csr", dtype=float))
-
-
-class LogNormal(NamedTuple):
-    """The hyperprior of a scale that a term has to itself."""
-
-    median: float
-    log_sd: float
 
 
 class Unseen(NamedTuple):
@@ -49,7 +43,7 @@ class Term(ABC):
     scale that all other terms share.
     """
 
-    hyperprior: ClassVar[LogNormal | None] = None
+    hyperprior: ClassVar[Hyperprior | None] = None
     fixed_sd: float | None = None
 
     @property

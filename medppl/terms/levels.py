@@ -8,8 +8,9 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
+from medppl.hyperparameters import Hyperprior
 from medppl.tables.schema import Schema
-from medppl.terms.base import Derived, Effects, LogNormal, MainEffect, Unseen, level_name
+from medppl.terms.base import Derived, Effects, MainEffect, Unseen, level_name
 
 # The prior sd of a log odds ratio between two levels. It is weakly informative, at the scale of
 # Gelman, Jakulin, Pittau and Su (2008).
@@ -90,7 +91,7 @@ class Pooled(Derived):
 
     column: int
     levels: np.ndarray
-    hyperprior: ClassVar = LogNormal(median=0.5, log_sd=1.0)
+    hyperprior: ClassVar = Hyperprior(median=0.5, log_sd=1.0)
 
     @property
     def source(self) -> np.ndarray:

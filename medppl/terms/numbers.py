@@ -7,7 +7,7 @@ import numpy as np
 
 from medppl.tables.schema import Schema
 from medppl.terms.base import Derived, Effects, MainEffect, value_name
-from medppl.terms.strays import GAP, SCREENED_ROWS
+from medppl.terms.strays import GAP, rough_quantiles
 
 FAR_SD = 5.0  # in log odds at the farthest cell, which allows it any risk
 
@@ -171,9 +171,7 @@ def _mean_and_scale(cells: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray,
     For a flag that is its range. The sd of a rare flag, count or dose is far smaller, and a prior
     on that scale would expect absurd effects of it.
     """
-    some = np.sort(cells[:: 1 + len(cells) // SCREENED_ROWS], axis=0)
-    n_present = np.count_nonzero(~np.isnan(some), axis=0)
-    median = some[n_present // 2, np.arange(cells.shape[1])]
+    (median,) = rough_quantiles(cells, [0.5])
     if np.isnan(median).any():
         median = np.where(np.isnan(median), _extremes(cells)[0], median)
 

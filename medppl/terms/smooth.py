@@ -8,8 +8,9 @@ import numpy as np
 from scipy import sparse
 from scipy.interpolate import CubicSpline, PPoly
 
+from medppl.hyperparameters import Hyperprior
 from medppl.tables.schema import Schema
-from medppl.terms.base import Derived, Effects, LogNormal, value_name
+from medppl.terms.base import Derived, Effects, value_name
 
 KNOTS = 40
 RANK = 12  # the components past these hold under a thousandth of the prior's variance
@@ -32,7 +33,7 @@ class Smooth(Derived):
     marks: np.ndarray
     values: np.ndarray
     # A curve that turns several times needs a scale some ten times its height, and a line needs 0.
-    hyperprior: ClassVar = LogNormal(median=0.5, log_sd=2.0)
+    hyperprior: ClassVar = Hyperprior(median=0.5, log_sd=2.0)
 
     @classmethod
     def fitted(
