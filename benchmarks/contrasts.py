@@ -1,4 +1,4 @@
-"""How often `contrast`'s 95% intervals hold a fixed truth in repeated trials, and how long it takes.
+"""How often `contrast`'s 95% intervals hold a fixed truth in repeated trials, and its speed.
 
 The truth is the true risk's contrast over each trial's own rows. The first argument, if there is
 one, is the number of trials.

@@ -230,7 +230,7 @@ def test_thousands_of_levels_take_little_memory(rng):
     tracemalloc.stop()
     assert peak < 250e6
     assert_is_predicted(found, clf, X[:2000], "visit", 0, 1, code=1)
-    with pytest.raises(ValueError, match="6,000 levels. Name those"):
+    with pytest.raises(ValueError, match=r"6,000 levels\. Name those"):
         contrast(clf, X, "id")
 
 

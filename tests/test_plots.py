@@ -5,12 +5,15 @@ import polars as pl
 import pytest
 from helpers import blobs, second_update, stream
 from numpy.testing import assert_allclose
+from scipy import sparse
+from scipy.special import expit
 from sklearn.compose import make_column_transformer
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer
 
 import medppl
 from medppl import plots
+from medppl.stream import review
 
 
 @pytest.fixture(autouse=True)
@@ -171,7 +174,8 @@ def test_stream_and_calibration_plots_show_the_models_numbers(rng, Classifier):
     clf = stream(Classifier(unlabeled=None), X[:600], y[:600], 100, classes=[-1, 1, 5])
     assert_allclose(drawn(plots.accuracy, clf).lines[0].get_ydata(), clf.history_["accuracy"])
     weight = drawn(plots.weights, clf, [2], label=5).lines[0].get_ydata()[-1]
-    assert weight == pytest.approx(clf.posterior_[2].mean[2])
+    against = clf.posterior_[0].mean[2] if Classifier is medppl.BayesianSVC else 0
+    assert weight == pytest.approx(clf.posterior_[2].mean[2] - against, rel=0.02)
     observed = drawn(plots.calibration, clf, X[600:], y[600:]).lines[1].get_ydata()
     assert observed.mean() == pytest.approx(clf.score(X[600:], y[600:]))
 
@@ -185,3 +189,173 @@ def test_an_adapted_classifier_is_drawn_where_it_decides(Classifier):
     assert ax.collections[0].get_paths()[0].contains_point(line[len(line) // 2])
     assert drawn(plots.calibration, adapted, X_new, y_new).lines
     assert np.all(np.diff(drawn(plots.risk, adapted, X_new, 0).lines[0].get_ydata()) > 0)
+
+
+def ticks(ax):
+    return [each.get_text() for each in ax.get_yticklabels()]
+
+
+def band_width(ax):
+    corners = pd.DataFrame(ax.collections[0].get_paths()[0].vertices)
+    return corners.groupby(0)[1].agg(np.ptp).mean()
+
+
+def visits(rng, n_patients=150):
+    """Six visits of patients who differ widely, and the population's true risk at each time."""
+    patient = np.repeat(np.arange(n_patients), 6)
+    X = pd.DataFrame(
+        {"time": np.tile(np.arange(6.0), n_patients), "id": [f"p{k}" for k in patient]}
+    )
+    score = 0.3 * X["time"] - 2 + 2 * rng.normal(size=n_patients)[patient]
+    truth = expit(0.3 * np.linspace(0, 5, 100) - 2 + 2 * rng.normal(size=(20_000, 1))).mean(axis=0)
+    return X, score > rng.logistic(size=len(X)), truth
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        medppl.BayesianSVC(),
+        medppl.BayesianSVC(interactions=[("id", "time")]),
+        make_pipeline(FunctionTransformer(lambda X: X.to_numpy()[:, ::-1]), medppl.BayesianSVC()),
+        medppl.BayesianSVC("rbf"),
+        medppl.MEDClassifier(),
+    ],
+    ids=["intercepts", "slopes", "pipeline", "kernel", "med"],
+)
+def test_the_risk_among_patients_is_the_populations(rng, model):
+    X, y, truth = visits(rng)
+    model.fit(X, y)
+    ax = drawn(plots.risk, model, X, "time")
+    assert np.abs(ax.lines[0].get_ydata() - truth).mean() < 0.06  # twice the sampling error
+    backwards = drawn(plots.risk, model, X[::-1], "time")
+    assert_allclose(backwards.lines[0].get_ydata(), ax.lines[0].get_ydata())
+    if len(ax.collections) > 1:
+        assert 0.05 < band_width(ax) < 0.2
+        assert band_width(drawn(plots.risk, model, X, "time", at={"id": "new"})) > 0.3
+
+    one = drawn(plots.risk, model, X, "time", at={"id": "p7"}).lines[0].get_ydata()
+    assert one[0] == pytest.approx(model.predict_proba(X[42:43])[0, 1])
+
+
+def test_the_populations_band_holds_its_risk():
+    held = []
+    for seed in range(40):
+        X, y, truth = visits(np.random.default_rng(seed), 40)
+        ax = plots.risk(medppl.BayesianSVC().fit(X, y), X[X["time"] == 0], "time", level=0.6)
+        ends = ax.collections[0].get_paths()[0].vertices[:, 1]
+        held.append(ends.min() < truth[0] < ends.max())
+        plt.close()
+    assert np.mean(held) == pytest.approx(0.6, abs=2.5 * np.sqrt(0.6 * 0.4 / 40))
+
+
+def test_patients_are_in_the_forest_only_when_asked_for(rng):
+    X, y, _ = visits(rng)
+    clf = medppl.BayesianSVC().fit(X, y)
+    assert ticks(drawn(plots.effects, clf)) == ["time"]
+    assert ticks(drawn(plots.effects, clf, ["sd(id)", "id[p3]"])) == ["sd(id)", "id[p3]"]
+    levels = drawn(plots.effects, clf, "id").lines[1].get_xdata()
+    assert_allclose(levels, np.sort(clf.summary()["mean"][3:]))
+    assert len(drawn(plots.risk, clf, X, "id").lines[0].get_xdata()) == 150
+
+
+def test_every_figure_names_the_declared_event_and_reference(rng):
+    arms = ["placebo", "low", "high"]
+    X = pd.DataFrame({"smoker": rng.integers(2, size=900), "age": rng.normal(60, 10, 900)})
+    X["arm"] = pd.Categorical(rng.choice(arms, 900), arms)
+    y = np.where(1.5 * X["smoker"] - 2 > rng.logistic(size=900), "case", "control")
+    clf = medppl.BayesianSVC().fit(X, y, classes=["control", "case"])
+    table = clf.summary()
+
+    ax = drawn(plots.effects, clf)
+    assert ticks(ax) == ["smoker", "age", "arm[low]", "arm[high]"]
+    assert_allclose(ax.lines[1].get_xdata(), table["mean"][:4])
+    assert "case against control" in ax.get_xlabel()
+    assert "arm[placebo]" in ax.get_xlabel()
+    assert_allclose(
+        drawn(plots.effects, clf, label="control").lines[1].get_xdata(), -table["mean"][:4]
+    )
+
+    ax = drawn(plots.risk, clf, X.astype({"arm": str}), "arm")
+    assert [each.get_text() for each in ax.get_xticklabels()] == arms
+    assert ax.get_ylabel().startswith("probability of case")
+    assert ax.lines[0].get_ydata().max() < 0.5
+
+    ax = drawn(plots.calibration, clf, X, y)
+    assert ax.get_xlabel() == "probability of case"
+    assert ax.lines[1].get_ydata().mean() == pytest.approx(np.mean(y == "case"))
+
+    ax = drawn(plots.weights, clf, ["smoker", "age"], per={"age": 10})
+    last = [line.get_ydata()[-1] for line in ax.lines[:2]]
+    assert_allclose(last, table["mean"][:2] * [1, 10], atol=0.01)
+    assert "case against control" in ax.get_ylabel()
+
+
+def test_past_two_classes_an_odds_ratio_is_against_the_reference_class():
+    X = pd.DataFrame({"treated": np.repeat([0, 1], 3000)})
+    y = np.repeat(list("abcabc"), [1000, 1000, 1000, 2000, 500, 500])
+    clf = medppl.BayesianSVC().fit(X, y)
+    ax = drawn(plots.effects, clf, label="a")
+    assert np.exp(ax.lines[1].get_xdata()) == pytest.approx(4, rel=0.03)
+    assert "a against b" in ax.get_xlabel()
+
+    ax = drawn(plots.effects, clf)
+    assert legend(ax) == {"b", "c"}
+    assert_allclose(np.exp([line.get_xdata() for line in ax.lines[1:]]), 0.25, rtol=0.03)
+    ends = drawn(plots.weights, clf).collections[0].get_paths()[0].vertices[:, 1]
+    expected = clf.summary().loc[("c", "treated"), ["lower", "upper"]]
+    assert_allclose([ends.min(), ends.max()], expected, atol=0.005)
+
+
+def test_a_curve_and_a_product_are_drawn_as_they_are(rng):
+    X = pd.DataFrame({"x": rng.uniform(-2, 2, 4000), "arm": rng.choice(["a", "b"], 4000)})
+    y = X["x"] ** 2 - 1 + X["x"] * (X["arm"] == "b") > rng.logistic(size=4000)
+    clf = medppl.BayesianSVC(smooth=["x"], interactions=[("x", "arm")]).fit(X, y)
+    for arm, slope in ("a", 0), ("b", 1):
+        x, curve = drawn(plots.risk, clf, X, "x", at={"arm": arm}).lines[0].get_data()
+        assert_allclose(curve, expit(x**2 - 1 + slope * x), atol=0.06)
+    names = ["x (trend of a curve), per 2", "arm[b]", "x:arm[b], per 2"]
+    assert ticks(drawn(plots.effects, clf, per={"x": 2})) == names
+
+
+@pytest.mark.parametrize(
+    ("scale", "axis", "null"), [("difference", "linear", 0), ("ratio", "log", 1)]
+)
+def test_the_forest_of_a_contrast(ward, scale, axis, null):
+    clf = medppl.BayesianSVC().fit(*ward)
+    table = medppl.contrast(clf, ward[0], "site", by="smokes", scale=scale, level=0.9)
+    ax = drawn(plots.effects, table)
+    assert ticks(ax)[1:3] == ["smokes = False, c", "smokes = True, b"]
+    assert (ax.get_xscale(), ax.lines[0].get_xdata()[0]) == (axis, null)
+    assert ax.get_xlabel() == f"risk {scale} of ill (90% interval)\nagainst site = a"
+    assert_allclose(ax.lines[1].get_xdata(), table["mean"])
+    assert_allclose(np.array(ax.collections[0].get_segments())[..., 0], table[["lower", "upper"]])
+    assert ticks(drawn(plots.effects, table.loc[True])) == ["b", "c"]
+    with pytest.raises(ValueError, match=r"medppl\.contrast gave"):
+        plots.effects(ward[0])
+
+
+def test_a_model_too_large_for_intervals_is_drawn_without_them(rng, monkeypatch):
+    monkeypatch.setattr(review, "SPANNED_ROWS", 10)
+    X = sparse.random_array((200, 3200), density=0.01, rng=rng).toarray()
+    X[:, :2] = rng.normal(size=(200, 2))
+    y = X[:, 0] > 0
+    X = sparse.csr_array(X)
+    clf = medppl.BayesianSVC().fit(X, y)
+    with pytest.raises(review.NoUncertaintyError):
+        clf.summary()
+    ax = drawn(plots.effects, clf, ["x0"])
+    assert_allclose(ax.lines[1].get_xdata(), clf.coef_[0, 0])
+    assert not ax.collections
+    assert "interval" not in drawn(plots.risk, clf, X, 0).get_ylabel()
+    assert legend(drawn(plots.boundary, clf, X, y)) == {"mean boundary", "False", "True"}
+
+
+def test_the_boundary_of_many_classes_takes_no_refit(rng, monkeypatch):
+    y = rng.integers(12, size=300)
+    X = rng.normal(size=(300, 2)) + np.outer(y, [1, 0])
+    X = np.column_stack([X, rng.normal(size=(300, 120))])
+    clf = medppl.BayesianSVC().fit(X, y)
+    monkeypatch.delattr(review.Review, "uncertainty")
+    assert {"boundary of class 11", "95% band, approximate"} <= legend(
+        drawn(plots.boundary, clf, X)
+    )

@@ -84,7 +84,7 @@ class Variable(NamedTuple):
         found = [self.value(each) for each in values] if is_list else []
         if len(found) < 2 or len(set(found)) < len(found):
             raise ValueError(
-                f"values must list two or more different values, the reference first; got {values!r}."
+                f"values must list two or more different values, reference first; got {values!r}."
             )
         return found
 

@@ -7,11 +7,16 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from pandas.api.types import infer_dtype
+from scipy import sparse
 
 from medppl import checks
-from medppl.features.kernels import dense
-from medppl.plots.style import literal, position
+from medppl.estimators.pipelines import last_step
+from medppl.estimators.values import has_transformers, model_column
+from medppl.plots.style import literal
+from medppl.tables.editing import as_table, cells_of, position
 from medppl.tables.frames import opened
+from medppl.terms.building import FACTOR_LEVELS
+from medppl.terms.levels import Pooled
 from medppl.terms.strays import find_strays
 
 MAX_ROWS = 3_000
@@ -21,28 +26,29 @@ TIMES = ("datetime64", "datetime", "date", "timedelta64", "timedelta")
 
 @dataclass(frozen=True)
 class Slices:
-    """`frame` holds the rows at `shown` of a table of `n_rows`: all, or a sample of MAX_ROWS."""
+    """`frame` holds the `rows` of a table of `n_rows`: all, or of a sparse one a sample."""
 
     frame: pd.DataFrame
-    shown: np.ndarray
+    rows: np.ndarray
     n_rows: int
     is_named: bool
 
     @classmethod
-    def of(cls, X: Any, rng: np.random.Generator) -> Slices:
-        names, table = opened(X)
-        n_rows = len(table[0]) if isinstance(table, list) else table.shape[0]
+    def of(cls, X: Any) -> Slices:
+        X = as_table(X)
+        n_rows = X.shape[0]
         if n_rows == 0:
             raise ValueError("X has no rows to plot.")
-        shown = np.sort(rng.permutation(n_rows)[:MAX_ROWS])
-        if isinstance(X, pd.DataFrame):
-            frame = X.iloc[shown]
-        elif isinstance(table, list):
-            frame = pd.DataFrame(dict(enumerate(cells[shown] for cells in table)))
-        else:
-            checks.fits("The plot's rows", (4 * MAX_ROWS, table.shape[1]), "Plot fewer columns.")
-            frame = pd.DataFrame(dense(table[shown]))
-        return cls(frame.set_axis(names, axis=1) if names else frame, shown, n_rows, bool(names))
+        rows = np.arange(n_rows)
+        if sparse.issparse(X):
+            checks.fits("The plot's rows", (4 * MAX_ROWS, X.shape[1]), "Plot fewer columns.")
+            rows = sample(n_rows)
+            X = X[rows].toarray()
+        if isinstance(X, np.ndarray):
+            return cls(pd.DataFrame(X), rows, n_rows, is_named=False)
+        if not isinstance(X, pd.DataFrame):
+            X = pd.DataFrame(dict(zip(X.columns, opened(X)[1], strict=True)))
+        return cls(X, rows, n_rows, is_named=True)
 
     def position(self, column: Any) -> int:
         return position(column, self.frame.columns.tolist())
@@ -56,32 +62,55 @@ class Slices:
 
     def numbers(self, j: int) -> np.ndarray:
         """Column j, with NaN for a stray cell, which would squeeze the rest into a corner."""
-        values = pd.to_numeric(self.frame.iloc[:, j]).to_numpy(float, na_value=np.nan)
+        values = pd.to_numeric(cells_of(self.frame, j)).to_numpy(float, na_value=np.nan)
         strays = find_strays(values[:, None], np.array([0])).get(0, ())
         return np.where(np.isin(values, strays), np.nan, values)
 
-    def typical(self) -> pd.DataFrame:
-        """One row, of each column's median or commonest level."""
-
-        def cell(j: int) -> pd.Series:
-            column = self.frame.iloc[:, j].reset_index(drop=True)
-            present = column.dropna()
-            if present.empty:
-                return column[:1]
-            if self.holds(j, NUMBERS + TIMES):
-                return present.sort_values().iloc[[len(present) // 2]].reset_index(drop=True)
-            codes = pd.factorize(present)[0]
-            return present[codes == np.bincount(codes).argmax()][:1].reset_index(drop=True)
-
-        return pd.concat(map(cell, range(self.frame.shape[1])), axis=1)
-
     def through(self, count: int, values: Mapping[int, Any]) -> Any:
         """`count` typical rows, but for these values of the columns at these positions."""
-        rows = self.typical().iloc[np.zeros(count, dtype=int)].reset_index(drop=True)
+        typical = pd.concat(map(self._typical, range(self.frame.shape[1])), axis=1)
+        return self.changed(typical.iloc[np.zeros(count, dtype=int)], values)
+
+    def changed(self, rows: pd.DataFrame, values: Mapping[int, Any]) -> Any:
+        """The rows with these values, and without names if X had none."""
+        rows = rows.reset_index(drop=True)
         for j, value in values.items():
             rows.isetitem(j, value)
-        return self.as_given(rows)
-
-    def as_given(self, rows: pd.DataFrame) -> Any:
-        """The rows without names, if X had none."""
         return rows if self.is_named else rows.to_numpy()
+
+    def free_pooled_columns(self, model: Any, fixed: Mapping[int, Any]) -> list[int]:
+        """The classifier's pooled columns that these values of X's columns leave open.
+
+        No level of such a column is typical. A model that reports no effects also pools a column of
+        a few levels, which counts as a factor here.
+        """
+        state = last_step(model)[0].state_
+        fewest = 0 if state.inputs.options.reports_effects else FACTOR_LEVELS
+        terms = [term for term in state.features.terms.derived if isinstance(term, Pooled)]
+        pooled = sorted({term.column for term in terms if len(term.levels) > fewest})
+        if pooled and has_transformers(model):
+            clf, rows = last_step(model, self.changed(self.frame, fixed))
+            cells = clf._read(rows)
+            return [j for j in pooled if len(np.unique(cells[:, j])) > 1]
+        given = [model_column(model, self.frame.columns.tolist(), j) for j in fixed]
+        return [j for j in pooled if j not in given]
+
+    def _typical(self, j: int) -> pd.Series:
+        """One cell: the column's median, or the first in order of its commonest levels."""
+        cells = cells_of(self.frame, j)
+        present = cells.dropna()
+        if present.empty:
+            return cells[:1]
+        if self.holds(j, NUMBERS + TIMES):
+            middle = len(present) // 2
+            row = np.argpartition(present.to_numpy(), middle)[middle]
+        else:
+            is_declared = isinstance(present.dtype, pd.CategoricalDtype)
+            codes = pd.factorize(present if is_declared else present.astype(str), sort=True)[0]
+            row = np.argmax(codes == np.bincount(codes).argmax())
+        return present.iloc[[row]].reset_index(drop=True)
+
+
+def sample(n_rows: int) -> np.ndarray:
+    """The positions of as many rows as a figure can show."""
+    return np.sort(np.random.default_rng(0).permutation(n_rows)[:MAX_ROWS])

@@ -1,15 +1,23 @@
 """What the figures share. The colours are Okabe and Ito's, safe for colour-blind readers."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import matplotlib.pyplot as plt
 from matplotlib.axes import Axes
 
 from medppl.tables.labels import as_list, positions
 
-BLUE, ORANGE, GREEN, VERMILION, GREY = "#0072B2", "#E69F00", "#009E73", "#D55E00", "#777777"
+if TYPE_CHECKING:
+    from medppl.stream.state import State
+
+BLUE = "#0072B2"
+ORANGE = "#E69F00"
+GREEN = "#009E73"
+VERMILION = "#D55E00"
+GREY = "#777777"
 COLOURS = (BLUE, ORANGE, GREEN, "#CC79A7", "#56B4E9", VERMILION, "#000000")
 MARKERS = "o^sDvPX"
+MOST_TICKS = 40  # that carry a name each
 
 
 def axes(ax: Axes | None, height: float = 4) -> Axes:
@@ -41,9 +49,15 @@ def finish(ax: Axes, xlabel: str, ylabel: str, **legend: Any) -> Axes:
 
 def class_code(classes: Any, label: Any) -> int:
     """A class's place among the classes."""
-    if (code := positions([label], classes)[0]) < 0:
+    (code,) = positions([label], classes)
+    if code < 0:
         raise ValueError(f"label must be one of the classes {as_list(classes)}; got {label!r}.")
     return code
+
+
+def event_code(state: State, label: Any) -> int:
+    """The class that a figure concerns: `label`, or else the last in the declared order."""
+    return state.inputs.ordered_codes[-1] if label is None else class_code(state.classes, label)
 
 
 def score_column(classes: Any, label: Any) -> int:
@@ -52,10 +66,5 @@ def score_column(classes: Any, label: Any) -> int:
     return 0 if len(classes) == 2 else code
 
 
-def position(column: Any, names: list[Any]) -> int:
-    """A column's place, from its name or else its position."""
-    if column in names:
-        return names.index(column)
-    if column not in range(len(names)):
-        raise ValueError(f"There is no column {column!r} among the {len(names)} to choose from.")
-    return int(column)
+def interval_name(level: float) -> str:
+    return f"{100 * level:g}% interval"
