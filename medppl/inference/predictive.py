@@ -3,10 +3,11 @@
 The weights have axes (chain, draw, score, feature), with the intercept last.
 """
 
+import math
 from collections.abc import Callable
 
 import numpy as np
-from scipy.special import expit, log_softmax
+from scipy import sparse
 from scipy.stats import norm
 
 from medppl.features.kernels import Rows
@@ -43,33 +44,37 @@ def with_mean(chances: np.ndarray, mean: np.ndarray) -> np.ndarray:
 def log_likelihood(problem: Problem, weights: np.ndarray) -> np.ndarray:
     """w_i log P(y_i | f_i), with axes (chain, draw, row)."""
 
-    def of_log_odds(f: np.ndarray) -> np.ndarray:
-        if f.shape[-1] > 1:
-            return (
-                problem.weights * log_softmax(f, axis=-1)[:, np.arange(f.shape[1]), problem.codes]
-            )
-        margins = (2 * problem.codes - 1) * f[..., 0]
-        return problem.weights * (np.minimum(margins, 0) - np.log1p(np.exp(-np.abs(margins))))
+    def of_scores(f: np.ndarray) -> np.ndarray:
+        return problem.weights * problem.likelihood.log_prob(f, problem.codes)
 
-    return _for_each_row(problem, weights, of_log_odds)
+    return _for_each_row(problem, weights, of_scores)
 
 
 def labels(problem: Problem, weights: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """A class drawn for each row, with axes (chain, draw, row)."""
 
-    def of_log_odds(f: np.ndarray) -> np.ndarray:
-        if f.shape[-1] > 1:
-            return np.argmax(f + rng.gumbel(size=f.shape), axis=-1)
-        return (rng.random(f.shape) < expit(f))[..., 0].astype(int)
+    def of_scores(f: np.ndarray) -> np.ndarray:
+        cdf = np.cumsum(problem.likelihood.link(f)[..., :-1], axis=-1)
+        return np.sum(cdf < rng.random((*f.shape[:-1], 1)), axis=-1)
 
-    return _for_each_row(problem, weights, of_log_odds)
+    return _for_each_row(problem, weights, of_scores)
 
 
-def log_prior(problem: Problem, weights: np.ndarray) -> Sites:
-    """Each weight's log prior density, and the graph's term, which prior sensitivity scales."""
-    each = norm.logpdf(weights, problem.prior_mean, problem.prior_sd)
-    each = each if weights.shape[2] > 1 else each[:, :, 0]
-    found = {"theta": each[..., :-1], "b": each[..., -1]}
+def log_prior(problem: Problem, sites: Sites, effects: sparse.csr_array) -> Sites:
+    """The log prior densities that prior sensitivity scales, each summed over the classes.
+
+    A weight's density is shared among the `effects` that it enters. Weights whose scale is sampled
+    are left out, since only the top of a hierarchy is scaled (Kallioinen and others, 2023).
+    """
+    weights = sites["weights"]
+    hierarchy = problem.hierarchy
+    each = norm.logpdf(weights, problem.prior_mean, problem.prior_sd).sum(axis=2)
+    each[..., hierarchy.index >= 0] = 0
+    shares = abs(effects) / np.maximum(abs(effects).sum(axis=0), 1e-300)
+    by_effect = each.reshape(-1, each.shape[-1])[:, :-1] @ shares.T
+    found = {"theta": by_effect.reshape(*each.shape[:2], -1), "b": each[..., -1]}
+    if hierarchy.hyperpriors:
+        found["sd"] = norm.logpdf(np.log(sites["scales"]), hierarchy.log_medians, hierarchy.log_sds)
     if problem.graph_features is not None:
         M = roughness_matrix(problem.graph_features, problem.laplacian)
         found["smoothness"] = -problem.beta * np.sum(weights * (weights @ M), axis=(2, 3))
@@ -79,8 +84,8 @@ def log_prior(problem: Problem, weights: np.ndarray) -> Sites:
 def _for_each_row(
     problem: Problem, weights: np.ndarray, function: Callable[[np.ndarray], np.ndarray]
 ) -> np.ndarray:
-    """A function of the log odds (draw, row, score), a few draws at a time to spare memory."""
-    flat = problem.likelihood.C * weights.reshape(1, -1, *weights.shape[2:])
-    blocks = np.array_split(flat, -(-flat.shape[1] // 16), axis=1)
+    """A function of the scores (draw, row, score), a few draws at a time to spare memory."""
+    flat = weights.reshape(1, -1, *weights.shape[2:])
+    blocks = np.array_split(flat, math.ceil(flat.shape[1] / 16), axis=1)
     found = np.concatenate([function(scores(problem.features, block)[0]) for block in blocks])
     return found.reshape(*weights.shape[:2], -1)

@@ -1,6 +1,7 @@
 """`sample`, and the way from a posterior to its NumPyro model."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,12 +9,13 @@ import pandas as pd
 
 from medppl import checks
 from medppl.estimators.pipelines import last_step
-from medppl.features.kernels import Rows, dense
+from medppl.features.kernels import dense
 from medppl.inference import med_stream, predictive
 from medppl.inference.conditional import Conditional
 from medppl.inference.containers import InferenceData, Sites
 from medppl.inference.nuts import Draws, Run
-from medppl.inference.target import Part, Target, pooled_statistics
+from medppl.inference.problem import Problem
+from medppl.inference.target import NewRows, Target, pooled_statistics
 from medppl.med.posterior import MEDPosterior
 from medppl.med.stream import updates_of
 from medppl.models import semi_supervised_model
@@ -37,16 +39,16 @@ def sample(
 ) -> InferenceData:
     """Draws for ArviZ: of `BayesianSVC` given all kept rows, or of MED's updates.
 
-    The sites are theta and b, and for MED gamma and lambda. A flat b is centred on b̂, with a
-    nominal sd of 1. A classifier without a basis reports theta and b in the columns' own units, and
-    a softmax measures them from their average over the classes.
+    The sites are theta and b, in the columns' own units for a classifier without a basis. Those of
+    `BayesianSVC` have the event and the references of its `summary`, and "sd" has the sd of each
+    pooled or smooth term. MED adds gamma and lambda; its flat b is centred on b̂, with an sd of 1.
 
     Parameters
     ----------
     posterior : the result of `update`, a fitted classifier, or a Pipeline that ends in one. A
         list of results of `update`, oldest first, gives every site a `batch` dimension.
-    method : "nuts" samples the NumPyro model, and "exact" the closed form (EP's Gaussian for
-        `BayesianSVC`).
+    method : "nuts" samples the NumPyro model, and "exact" the closed form, which for `BayesianSVC`
+        is the posterior that `summary` reports.
     draws, warmup, chains : the size of the run; `draws` and `warmup` are per chain.
     var_names : the sites to keep; all by default.
     X : rows at which to add draws of "score", and for a classifier of "probability". MED's score
@@ -68,15 +70,15 @@ def sample(
     updates = updates_of(posterior) if isinstance(posterior, list | tuple) else None
     target = Target.of(updates[-1] if updates else posterior)
     names = _kept_names(target, var_names, with_scores=X is not None)
-    rows = None if X is None else target.features(X)
-    n_rows = len(rows[1]) if rows else 0
-    labels = _with_likelihood(target) if log_likelihood or posterior_predictive else None
+    rows = None if X is None else target.new_rows(X)
+    n_rows = len(rows.outside) if rows else 0
+    problem = _with_likelihood(target) if log_likelihood or posterior_predictive else None
 
     if updates:
 
         def groups_of(update: MEDPosterior, run: Run) -> dict[str, Sites]:
             own = Target.of(update)
-            rows = None if X is None else own.features(X)
+            rows = None if X is None else own.new_rows(X)
             return _groups(own, _draws(own, method, prior, run, rng), names, rows, rng)
 
         med_stream.check_size(updates, run, names, n_rows)
@@ -84,66 +86,71 @@ def sample(
 
     n_margins = target.parts[0].n_margins if "gamma" in names else 0
     target.check_size(run, n_margins + 3 * n_rows)
-    if labels:
+    if problem:
         n_groups = log_likelihood + posterior_predictive * (1 + prior)
-        size = (n_groups, chains, draws, len(labels.problem.codes))
+        size = (n_groups, chains, draws, len(problem.codes))
         checks.fits("The draws for each labelled row", size, "Lower draws, or use medppl.compare.")
     found = _draws(target, method, prior, run, rng)
     groups = _groups(target, found, names, rows, rng)
-    if rows and target.classifier and not target.classifier.state_.likelihood.is_likelihood:
-        calibrated = target.classifier.state_.probabilities(target.classifier._read(X))
-        chances = groups["posterior"]["probability"]
-        groups["posterior"]["probability"] = predictive.with_mean(chances, calibrated)
 
-    if labels:
-        problem = labels.problem
-        weights = {group: labels.weights(each[0][1].sites) for group, each in found.items()}
+    if problem:
+        sites = {group: each[0].sites for group, each in found.items()}
         groups["observed_data"] = {"y": problem.codes}
         coords["labelled"] = problem.names
         if log_likelihood:
-            groups["log_likelihood"] = {
-                "y": predictive.log_likelihood(problem, weights["posterior"])
-            }
-            groups["log_prior"] = predictive.log_prior(problem, weights["posterior"])
+            weights = sites["posterior"]["weights"]
+            groups["log_likelihood"] = {"y": predictive.log_likelihood(problem, weights)}
+            groups["log_prior"] = predictive.log_prior(problem, sites["posterior"], target.effects)
         if posterior_predictive:
-            for group, each in weights.items():
-                groups[f"{group}_predictive"] = {"y": predictive.labels(problem, each, rng)}
+            for group, own in sites.items():
+                labels = predictive.labels(problem, own["weights"], rng)
+                groups[f"{group}_predictive"] = {"y": labels}
     return target.to_arviz(groups, **_usable(coords))
 
 
 def _draws(
     target: Target, method: str, prior: bool, run: Run, rng: np.random.Generator
-) -> dict[str, list[tuple[Part, Draws]]]:
-    """Each part with its draws, for the "posterior" and if it is wanted the "prior"."""
+) -> dict[str, list[Draws]]:
+    """Each part's draws, for the "posterior" and if it is wanted the "prior"."""
     shape = (run.chains, run.draws)
     if method == "nuts":
-        found = {"posterior": [(part, part.nuts_draws(run, rng)) for part in target.parts]}
+        found = {"posterior": [part.nuts_draws(run, rng) for part in target.parts]}
     else:
-        found = {"posterior": [(part, part.exact_draws(shape, rng)) for part in target.parts]}
+        found = {"posterior": [part.exact_draws(shape, rng) for part in target.parts]}
     if prior:
-        priors = [part.prior() for part in target.parts]
-        found["prior"] = [(part, part.exact_draws(shape, rng)) for part in priors]
+        found["prior"] = [part.prior().exact_draws(shape, rng) for part in target.parts]
     return found
 
 
 def _groups(
     target: Target,
-    found: dict[str, list[tuple[Part, Draws]]],
+    found: dict[str, list[Draws]],
     names: Sequence[str],
-    rows: tuple[Rows, np.ndarray] | None,
+    rows: NewRows | None,
     rng: np.random.Generator,
 ) -> dict[str, Sites]:
     """The named sites and the rows' scores in each group, and the sampler's statistics."""
     groups = {}
-    for group, pairs in found.items():
-        sites = target.joined([part.reported(draws, names, rng) for part, draws in pairs])
+    for group, each in found.items():
+        own = target
+        if group == "prior":
+            own = replace(target, parts=[part.prior() for part in target.parts])
+        pairs = zip(own.parts, each, strict=True)
+        sites = own.joined([part.reported(draws, names, rng) for part, draws in pairs])
         groups[group] = {name: sites[name] for name in names if name in sites}
-        if rows:
-            weights = np.concatenate([part.weights(draws.sites) for part, draws in pairs], axis=2)
-            groups[group] |= _scores(target, weights, *rows, rng)
+        if not rows:
+            continue
+        scores = own.scores(rows, [draws.sites for draws in each], rng)
+        groups[group]["score"] = scores if target.n_scores > 1 else scores[..., 0]
+        if target.classifier:
+            state = target.classifier.state_
+            probabilities = state.likelihood.link(scores, scores.mean(axis=(0, 1)))
+            if group == "posterior" and not state.likelihood.is_likelihood:
+                probabilities = predictive.with_mean(probabilities, state.probabilities(rows.raw))
+            groups[group]["probability"] = probabilities
     if "prior" in groups and target.parts[0].has_flat_prior:
         groups["prior"].pop("b", None)
-    groups["sample_stats"] = pooled_statistics([draws.stats for _, draws in found["posterior"]])
+    groups["sample_stats"] = pooled_statistics([draws.stats for draws in found["posterior"]])
     return groups
 
 
@@ -169,7 +176,7 @@ def get_model(
         return model, arguments
     if target.n_scores > 1:
         raise ValueError("X_new needs a model of two classes. For more, use medppl.adapt.")
-    rows = target.features(X_new)[0]
+    rows = target.new_rows(X_new).features
     checks.fits("The features of X_new", rows.shape, "Pass fewer rows.")
     if reference is not None:
         reference = checks.array("reference", reference, (None,))
@@ -193,30 +200,11 @@ def _kept_names(target: Target, var_names: Any, with_scores: bool) -> list[str]:
     return names
 
 
-def _with_likelihood(target: Target) -> Conditional:
+def _with_likelihood(target: Target) -> Problem:
     part = target.parts[0]
     if not isinstance(part, Conditional) or not part.problem.likelihood.is_likelihood:
         raise ValueError(
             "log_likelihood and posterior_predictive need a likelihood, which neither MED nor the "
             'hinge has. Use BayesianSVC with its default, margin="logistic".'
         )
-    return part
-
-
-def _scores(
-    target: Target,
-    weights: np.ndarray,
-    features: Rows,
-    missed: np.ndarray,
-    rng: np.random.Generator,
-) -> Sites:
-    """f(x) for each draw. What the weights miss is added independently for each row."""
-    scores = predictive.scores(features, weights)
-    if missed.any():
-        scores += np.sqrt(missed)[:, None] * rng.normal(size=scores.shape)
-    found = {"score": scores if target.n_scores > 1 else scores[..., 0]}
-    if target.classifier:
-        found["probability"] = target.classifier.state_.likelihood.link(
-            scores, scores.mean(axis=(0, 1))
-        )
-    return found
+    return part.problem

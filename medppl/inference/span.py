@@ -1,8 +1,9 @@
 """A smaller problem for NUTS with the same answer, in a few sizes that share compiled code."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -18,7 +19,8 @@ class Span:
     """Coordinates u = `readers` · θ for the part of θ that some rows can see. A priori, Cov(u) = I.
 
     Data reach θ only through their rows' scores, so the rest of θ keeps its prior and is drawn
-    directly. Past `rank` come idle coordinates, which no row sees, up to a `padded_size`.
+    directly. Past `rank` come idle coordinates, which no row sees, up to a `padded_size`. The
+    prior's mean may have a row for each score.
     """
 
     prior: Gaussian
@@ -29,10 +31,11 @@ class Span:
     @classmethod
     def of(cls, prior: Gaussian, rows: np.ndarray, guesses: Sequence[np.ndarray]) -> Span:
         """Along the principal axes of the covariances with roots `guesses`, narrowest first."""
-        p = len(prior.mean)
+        p = len(prior.root)
         axes = np.linalg.qr((rows @ prior.root).T).Q if 0 < len(rows) < p else np.eye(p)
         readers = np.linalg.solve(prior.root.T, axes).T
-        turn = np.linalg.svd(np.hstack([readers @ root for root in guesses]), full_matrices=False).U
+        roots = np.hstack([readers @ root for root in guesses])
+        turn = np.linalg.svd(roots, full_matrices=False).U
         turn = padded(turn[:, ::-1], len(turn), padded_size(len(turn), least=16))
         return cls(prior, axes @ turn, turn.T @ readers, len(turn))
 
@@ -44,13 +47,14 @@ class Span:
         """Rows whose products with u are the scores Xθ."""
         return X @ (self.prior.root @ self.axes)
 
-    def distribution(self, copies: tuple[int, ...] = ()) -> dist.Distribution:
-        """The prior of u, or of independent copies of it."""
-        return _white(self.readers @ self.prior.mean, copies)
+    def distribution(self) -> dist.Distribution:
+        """The prior of u."""
+        return _white(self.prior.mean @ self.readers.T)
 
     def theta(self, u: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """Draws of θ for draws of u."""
-        whitened = (u.reshape(-1, self.size) - self.readers @ self.prior.mean) @ self.axes.T
+        deviation = u - self.prior.mean @ self.readers.T
+        whitened = deviation.reshape(-1, self.size) @ self.axes.T
         if self.rank < len(self.axes):
             rest = rng.normal(size=whitened.shape)
             whitened += rest - (rest @ self.axes) @ self.axes.T
@@ -77,15 +81,48 @@ class Scaled:
     def rows(self, X: sparse.csr_array) -> sparse.csr_array:
         return X @ sparse.diags_array(self.sd, format="csr")
 
-    def distribution(self, copies: tuple[int, ...] = ()) -> dist.Distribution:
-        return _white(self.mean / self.sd, copies)
+    def distribution(self) -> dist.Distribution:
+        return _white(self.mean / self.sd)
 
     def theta(self, u: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         return u * self.sd
 
 
-def _white(mean: np.ndarray, copies: tuple[int, ...]) -> dist.Distribution:
-    mean = np.tile(mean, (*copies, 1))
+class GroupedRows(NamedTuple):
+    """Sparse rows that have one level each, in a form that JAX multiplies quickly.
+
+    They hold `x` at the `columns`, and `z` at the `places` of each row's own level.
+    """
+
+    x: np.ndarray
+    columns: np.ndarray
+    z: np.ndarray
+    places: np.ndarray
+
+    @classmethod
+    def of(cls, X: sparse.csr_array, groups: np.ndarray) -> GroupedRows:
+        """`groups` holds the levels' coordinates, a level to a row."""
+        columns = np.delete(np.arange(X.shape[1]), groups.ravel())
+        entries = X[:, groups.ravel()].tocoo()
+        levels, slots = np.divmod(entries.col, groups.shape[1])
+        z = np.zeros((X.shape[0], groups.shape[1]))
+        z[entries.row, slots] = entries.data
+        places = np.zeros(z.shape, dtype=np.int32)
+        places[entries.row] = groups[levels]
+        return cls(X[:, columns].toarray(), columns, z, places)
+
+    def __matmul__(self, weights: jax.Array) -> jax.Array:
+        z = self.z if weights.ndim == 1 else self.z[..., None]
+        return self.x @ weights[self.columns] + (z * weights[self.places]).sum(axis=1)
+
+
+def by_class(values: np.ndarray) -> np.ndarray:
+    """Values with a row for each score, as the models take them: one score has no such axis."""
+    return values[0] if len(values) == 1 else values
+
+
+def _white(mean: np.ndarray) -> dist.Distribution:
+    mean = by_class(np.atleast_2d(mean))
     return dist.Normal(mean, np.ones(mean.shape)).to_event(mean.ndim)
 
 
@@ -103,7 +140,8 @@ def for_jax(X: Any) -> Any:
 
 def padded_rows(arguments: dict[str, Any]) -> dict[str, Any]:
     """A classifier's model arguments, with rows of no weight added up to a `padded_size`."""
-    X, tilt = arguments["X"], arguments["tilt"]
+    X = arguments["X"]
+    tilt = arguments["tilt"]
     if sparse.issparse(X):
         return arguments | {"X": for_jax(X)}
     n = padded_size(len(X), least=128)
@@ -118,7 +156,10 @@ def padded_rows(arguments: dict[str, Any]) -> dict[str, Any]:
 def padded_size(n: int, least: int) -> int:
     """One of a few sizes no less than n, so that nearby sizes share a compiled sampler."""
     power = max(least, 2 ** (n - 1).bit_length())
-    return power if power <= 256 else -(-n // (power // 8)) * (power // 8)
+    if power <= 256:
+        return power
+    step = power // 8
+    return math.ceil(n / step) * step
 
 
 def padded(values: np.ndarray, *shape: int, fill: float = 0) -> np.ndarray:

@@ -3,26 +3,39 @@
 from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from scipy import sparse
 
 from medppl import checks
 from medppl.estimators.base import StreamingClassifier
+from medppl.estimators.effects import ClassContrasts, captioned
 from medppl.estimators.pipelines import last_step
 from medppl.estimators.weights import Weights
 from medppl.features.kernels import Rows
+from medppl.inference import predictive
 from medppl.inference.conditional import Conditional
 from medppl.inference.containers import InferenceData, Sites, to_arviz
 from medppl.inference.med_update import MEDUpdate
 from medppl.inference.nuts import Run
-from medppl.inference.problem import Problem
 from medppl.med.posterior import MEDPosterior
 from medppl.stream.conditioned import Conditioned
 from medppl.stream.sequential import Sequential
 from medppl.stream.state import State
 
-Part = MEDUpdate | Conditional
+type Part = MEDUpdate | Conditional
+
+
+class NewRows(NamedTuple):
+    """Rows to score: as they were read, and as `features` with a last column of ones.
+
+    `outside` is the variance of each score that lies outside a kernel's basis.
+    """
+
+    raw: Rows
+    features: Rows
+    outside: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -44,7 +57,8 @@ class Target:
                 classifier = copy(classifier)  # the stream may go on
                 return cls(_parts(classifier.state_), classifier)
             case Weights(state, k):
-                if len(parts := _parts(state)) < len(state.posterior.mean):
+                parts = _parts(state)
+                if len(parts) < len(state.posterior.mean):
                     raise ValueError("The classes share one posterior. Pass the classifier itself.")
                 return cls([parts[k]])
             case other:
@@ -64,9 +78,16 @@ class Target:
     @property
     def coordinate_names(self) -> Sequence[Any]:
         """The names of θ's entries: those of the effects where it weighs columns, else numbers."""
-        if state := self._linear_state:
-            return state.features.terms.effects(state.schema).names
-        return range(self.rank)
+        state = self._linear_state
+        return state.features.terms.effects(state.schema).names if state else range(self.rank)
+
+    @property
+    def effects(self) -> sparse.csr_array:
+        """The matrix that gives θ's entries as they are reported."""
+        state = self._linear_state
+        if state:
+            return state.features.terms.effects(state.schema).matrix
+        return sparse.eye_array(self.rank, format="csr")
 
     def check_size(self, run: Run, n_others: int) -> None:
         """Refuse a run whose draws of θ and of `n_others` quantities per score would not fit."""
@@ -76,46 +97,114 @@ class Target:
             "Lower draws, leave gamma out of var_names, or ask for fewer rows.",
         )
 
-    def features(self, X: Any) -> tuple[Rows, np.ndarray]:
-        """The rows' features with a last column of ones, and the score variance that they miss."""
-        if self.classifier is None:
-            first = self.parts[0]
-            if isinstance(first, MEDUpdate):
-                features, missed = first.posterior.features(X)
-            else:
-                features = checks.array("X", X, (None, self.rank))
-                missed = np.zeros(len(features))
-            return np.insert(features, self.rank, 1, axis=1), missed
-        return self.classifier.state_.seen(self.classifier._read(X))
+    def new_rows(self, X: Any) -> NewRows:
+        if self.classifier:
+            state = self.classifier.state_
+            raw = self.classifier._read(X)
+            columns = state.features.terms(raw)
+            features = state.features.of_encoded(columns)
+            outside = state.detail(state.features.outside_basis(columns, features))
+            return NewRows(raw, features, outside)
+        first = self.parts[0]
+        if isinstance(first, MEDUpdate):
+            features, outside = first.posterior.features(X)
+        else:
+            features = checks.array("X", X, (None, self.rank))
+            outside = np.zeros(len(features))
+        return NewRows(features, np.insert(features, self.rank, 1, axis=1), outside)
+
+    def scores(self, rows: NewRows, each: Sequence[Sites], rng: np.random.Generator) -> np.ndarray:
+        """f(x) with the axes (chain, draw, row, score), for the draws of `each` part.
+
+        Rows of a new level share that level's weight, which is drawn at each draw's own scale. What
+        lies outside a basis is drawn independently for each row.
+        """
+        weights = [part.weights(sites) for part, sites in zip(self.parts, each, strict=True)]
+        scores = predictive.scores(rows.features, np.concatenate(weights, axis=2))
+        if rows.outside.any():
+            scores += np.sqrt(rows.outside)[:, None] * rng.normal(size=scores.shape)
+        if not self.classifier:
+            return scores
+        features = self.classifier.state_.features
+        first = self.parts[0]
+        scales = first.all_scales(each[0]) if isinstance(first, Conditional) else features.scales
+        by_scale = np.moveaxis(scales, -1, 0)[..., None, None]
+        for unseen, sd in features.terms.unseen(rows.raw, by_scale):
+            levels, level_of_row = np.unique(unseen.keys, return_inverse=True)
+            new = sd * rng.normal(size=(*scores.shape[:2], len(levels), self.n_scores))
+            scores[:, :, unseen.rows] += unseen.loadings[:, None] * new[:, :, level_of_row]
+        return scores
 
     def joined(self, each: Sequence[Sites]) -> Sites:
-        """The parts' draws side by side, with θ and b in the user's units where there are any."""
+        """The parts' draws side by side, with θ and b as `summary` reports them."""
         sites = dict(each[0])
         if len(each) > 1:
             sites = {name: np.stack([part[name] for part in each], axis=2) for name in sites}
-        if state := self._linear_state:
-            weights = np.concatenate([sites["theta"], sites["b"][..., None]], axis=-1)
+        weights = np.concatenate([sites["theta"], sites["b"][..., None]], axis=-1)
+        contrasts = self._contrasts
+        if contrasts:
+            matrix = contrasts.matrix
+            weights = matrix @ weights if self.n_scores > 1 else matrix.item() * weights
+        state = self._linear_state
+        if state:
             weights = state.features.terms.in_user_units(weights, state.schema)
-            sites["theta"], sites["b"] = weights[..., :-1], weights[..., -1]
-        return sites
+        return sites | {"theta": weights[..., :-1], "b": weights[..., -1]}
 
     def to_arviz(self, groups: dict[str, Sites], **coords: Any) -> InferenceData:
         """The groups in ArviZ's container, with named dims and coords."""
-        each = ("class",) if self.n_scores > 1 else ()
+        contrasts = self._contrasts
+        by_class = ("class",) if self.n_scores > 1 else ()
+        by_event = ("event",) if by_class and contrasts else by_class
         axis = "basis" if self._has_basis else "feature"
         dims = {
-            "theta": (*each, axis),
-            "b": each,
-            "lambda": each,
-            "gamma": (*each, "labelled"),
+            "theta": (*by_event, axis),
+            "b": by_event,
+            "sd": ("term",),
+            "lambda": by_class,
+            "gamma": (*by_class, "labelled"),
             "y": ("labelled",),
-            "score": ("row", *each),
+            "score": ("row", *by_class),
             "probability": ("row", "class"),
         }
         coords[axis] = self.coordinate_names
+        if isinstance(self.parts[0], Conditional):
+            coords["term"] = self.parts[0].scaled_terms
         if self.classifier:
             coords["class"] = self.classifier.classes_
-        return to_arviz(groups, dims, coords)
+        if contrasts:
+            coords["event"] = coords["class"][contrasts.events]
+
+        others = {name: sites for name, sites in groups.items() if name != "log_prior"}
+        idata = to_arviz(others, dims, coords)
+        if "log_prior" in groups:  # it is summed over the classes
+            own_dims = {"theta": (axis,), "sd": ("term",)}
+            own = to_arviz({"log_prior": groups["log_prior"]}, own_dims, coords)
+            idata["log_prior"] = own["log_prior"]
+        for name in ("posterior", "prior"):
+            if name in idata.children:
+                idata[name].attrs |= self._references
+        return idata
+
+    @property
+    def _contrasts(self) -> ClassContrasts | None:
+        """Those of a `BayesianSVC`'s `summary`."""
+        if self.classifier and isinstance(self.parts[0], Conditional):
+            return ClassContrasts.of(self.classifier.state_)
+        return None
+
+    @property
+    def _references(self) -> dict[str, Any]:
+        """What θ and b are measured against, as text, which NetCDF can hold."""
+        contrasts = self._contrasts
+        if not contrasts or not self.classifier:
+            return {}
+        named = captioned(self.classifier.state_, np.zeros(0), [], contrasts).attrs
+        references: dict[str, Any] = {"reference_class": str(named["reference_class"])}
+        if self.n_scores == 1:
+            references["event"] = str(named["event"])
+        if named["reference_levels"] and not self._has_basis:
+            references["reference_levels"] = named["reference_levels"]
+        return references
 
     @property
     def _has_basis(self) -> bool:
@@ -133,7 +222,7 @@ class Target:
 
 def _parts(state: State) -> Sequence[Part]:
     if isinstance(state, Conditioned):
-        return Conditional.each(Problem.of(state), state.posterior)
+        return Conditional.each(state)
     assert isinstance(state, Sequential)
     return [MEDUpdate.of(each) for each in state.posteriors]
 

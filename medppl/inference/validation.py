@@ -41,8 +41,8 @@ def validate(
 
     An MED update gets the exact density test and its optimality conditions, and its moments must
     agree with NUTS within Monte Carlo error, at a false-alarm level of 0.1% in all. `BayesianSVC`'s
-    EP is an approximation, so its gaps to NUTS on all kept rows must be within `tolerance` plus
-    Monte Carlo error.
+    EP is an approximation, so its gaps to NUTS on the full hierarchical model must be within
+    `tolerance` plus Monte Carlo error: in means, in sds and in the ends of 95% intervals.
 
     Parameters
     ----------
@@ -51,7 +51,7 @@ def validate(
     mean, precision, alpha, intercept : your own μ, G, α and b̂ for an MED update, to be checked in
         place of the posterior's. A claimed α also enters the model.
     mcmc : whether to run NUTS. Without it an MED update gets the exact checks alone. EP has none.
-    tolerance : for MED's exact checks, 1e-3 by default; for EP, 0.15 sd in means and 15% in sds.
+    tolerance : for MED's exact checks, 1e-3 by default; for EP, 0.15 sd.
     draws, warmup, chains : per chain, as for `sample`; 4,000 draws for MED and 1,000 for EP.
     """
     stream = checked_stream(posterior) if isinstance(posterior, list | tuple) else None

@@ -1,15 +1,17 @@
 """`BayesianSVC` as NumPyro models: MED's priors, conditioned on the margins.
 
-Each is P₀(θ) P₀(b | θ) exp(−βθᵀMθ) Π P(y_i | f_i)^w_i, with f(x) = xᵀθ + b, and returns θ and b.
-`medppl.get_model` gives the arguments for a fitted classifier. Those they share are:
+Each is P₀(s) P₀(θ | s) P₀(b | θ) exp(−βθᵀMθ) Π P(y_i | f_i)^w_i, with f(x) = xᵀθ + b, and returns
+θ and b. `medppl.get_model` gives the arguments for a fitted classifier. Those they share are:
 
-theta_prior, b_prior, b_slope : given θ, the prior of b is `b_prior` moved by `b_slope`ᵀθ.
 M, beta : the roughness XᵀLX of the graph's rows, or None, and β.
+theta_prior, b_prior : the priors of θ and b.
+b_slope : if given, the prior of b is `b_prior` moved by `b_slope`ᵀθ.
 weights : w, one for each row.
 tilt : t, for a further exp(Σ t_i f_i). It stands for rows let go under the memory budget.
+scales : if given, the scales s of pooled or smooth terms, which are then sampled too.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpyro
@@ -17,7 +19,21 @@ import numpyro.distributions as dist
 from jax import Array
 from numpyro import handlers
 
-from medppl.models.factors import check_shapes, factor, log_hinge, signs
+from medppl.likelihoods.hinge import Hinge
+from medppl.likelihoods.logistic import Logistic
+from medppl.likelihoods.softmax import Softmax
+from medppl.models.factors import check_shapes, factor, signs
+
+
+class Scales(NamedTuple):
+    """A vector s ~ `prior`. Entry j of θ is s[`index`_j] times a draw from `theta_prior`.
+
+    An index of −1 leaves an entry unscaled. The sites are "scale" and "unscaled_theta": this is the
+    non-centred form, which spares NUTS a funnel (Papaspiliopoulos, Roberts and Sköld, 2007).
+    """
+
+    prior: dist.Distribution
+    index: Any
 
 
 def logistic_model(
@@ -28,14 +44,16 @@ def logistic_model(
     beta: float,
     theta_prior: dist.Distribution,
     b_prior: dist.Normal,
-    b_slope: Array,
+    b_slope: Array | None = None,
     weights: Any = 1.0,
     tilt: Array | None = None,
+    scales: Scales | None = None,
 ) -> tuple[Array, Array]:
     """Logistic margins: P(y = 1 | f) = σ(Cf), for labels 0 and 1, observed at the site "y"."""
-    theta, b = _smoothed_prior(theta_prior, b_prior, b_slope, M, beta)
+    theta = _theta(theta_prior, scales, M, beta)
+    b = _intercept(b_prior, b_slope, theta)
     scores = X @ theta + b
-    _observe(dist.Bernoulli(logits=C * scores), y, weights)
+    _observe(Logistic(C).distribution(scores[:, None]), y, weights)
     _tilt(scores, tilt)
     return theta, b
 
@@ -48,14 +66,16 @@ def softmax_model(
     beta: float,
     theta_prior: dist.Distribution,
     b_prior: dist.Normal,
-    b_slope: Array,
+    b_slope: Array | None = None,
     weights: Any = 1.0,
     tilt: Array | None = None,
+    scales: Scales | None = None,
 ) -> tuple[Array, Array]:
     """Gumbel margins: P(y | f) = softmax(Cf)_y, for labels 0 to K − 1. θ has a row for each."""
-    theta, b = _smoothed_prior(theta_prior, b_prior, b_slope, M, beta)
+    theta = _theta(theta_prior, scales, M, beta)
+    b = _intercept(b_prior, b_slope, theta)
     scores = X @ theta.T + b
-    _observe(dist.Categorical(logits=C * scores), y, weights)
+    _observe(Softmax(C, len(theta)).distribution(scores), y, weights)
     _tilt(scores, tilt)
     return theta, b
 
@@ -68,41 +88,40 @@ def svm_model(
     beta: float,
     theta_prior: dist.Distribution,
     b_prior: dist.Normal,
-    b_slope: Array,
+    b_slope: Array | None = None,
     weights: Any = 1.0,
     tilt: Array | None = None,
+    scales: Scales | None = None,
 ) -> tuple[Array, Array]:
     """Exponential margins: exp(−C max(0, 1 − yf)), for labels ±1, observed at the site "y".
 
     That is not normalised over y, so the site is marked as auxiliary, and is no likelihood.
     """
-    theta, b = _smoothed_prior(theta_prior, b_prior, b_slope, M, beta)
+    theta = _theta(theta_prior, scales, M, beta)
+    b = _intercept(b_prior, b_slope, theta)
     scores = X @ theta + b
-    _observe(_Hinge(scores, C), signs(y), weights, infer={"is_auxiliary": True})
+    y = signs(y)
+    hinge = Hinge(C * jnp.max(jnp.abs(y), initial=1))  # NaN if a traced label was not ±1
+    _observe(hinge.distribution(scores[:, None]), y, weights, infer={"is_auxiliary": True})
     _tilt(scores, tilt)
     return theta, b
 
 
-class _Hinge(dist.Distribution):
-    support = dist.constraints.real
-    pytree_data_fields = ("scores", "C")
-
-    def __init__(self, scores: Array, C: float) -> None:
-        self.scores, self.C = scores, C
-        super().__init__(jnp.shape(scores))
-
-    def log_prob(self, value: Any) -> Array:  # type: ignore[override]
-        return log_hinge(self.scores, value, self.C)
-
-
-def _smoothed_prior(
-    theta_prior: dist.Distribution, b_prior: dist.Normal, b_slope: Array, M: Any, beta: float
-) -> tuple[Any, Any]:
-    theta: Any = numpyro.sample("theta", theta_prior)
-    b_given_theta = dist.Normal(b_prior.loc + theta @ b_slope, b_prior.scale)
-    b = numpyro.sample("b", b_given_theta.to_event())
+def _theta(prior: dist.Distribution, scales: Scales | None, M: Array | None, beta: float) -> Any:
+    theta: Any
+    if scales is None:
+        theta = numpyro.sample("theta", prior)
+    else:
+        scale: Any = numpyro.sample("scale", scales.prior)
+        unscaled = numpyro.sample("unscaled_theta", prior)
+        theta = numpyro.deterministic("theta", jnp.append(scale, 1.0)[scales.index] * unscaled)
     factor("smoothness", 0.0 if M is None else -beta * jnp.sum(theta * (theta @ M)))
-    return theta, b
+    return theta
+
+
+def _intercept(prior: dist.Normal, slope: Array | None, theta: Array) -> Any:
+    shift = jnp.zeros(theta.shape[:-1]) if slope is None else theta @ slope
+    return numpyro.sample("b", dist.Normal(prior.loc + shift, prior.scale).to_event())
 
 
 def _observe(likelihood: dist.Distribution, y: Array, weights: Any, **settings: Any) -> None:
