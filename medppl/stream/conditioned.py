@@ -89,7 +89,7 @@ class Conditioned(State):
                 f"This model comes from a file without its training rows, so its {refused[0]} "
                 "cannot change. Fit it afresh."
             )
-        ready = None if changes else self._with_room(batch.rows, labelled.rows)
+        ready = None if changes else self._with_room(inputs, batch.rows, labelled.rows)
         if ready:
             state, forecast = ready._in_passing(inputs, labelled, self)
             if self.last_fit.is_due(state.inputs, state.learners[0].posterior):
@@ -103,14 +103,14 @@ class Conditioned(State):
         state = self._afresh(inputs, replace(self, learners=learners))[0]
         return state, self.probabilities(labelled.rows)
 
-    def _with_room(self, rows: Rows, labelled: Rows) -> Self | None:
+    def _with_room(self, inputs: Inputs, rows: Rows, labelled: Rows) -> Self | None:
         """With coordinates for a batch's new levels or landmarks; None if its terms must change."""
-        state = self if self.features.groups is None else self._with_levels(rows)
+        state = self if self.features.groups is None else self._with_levels(inputs, rows)
         if not state or (isinstance(self.prior, Prior) and state.features.terms.is_surprised(rows)):
             return None
         return state._with_landmarks(labelled) if self.features.basis else state
 
-    def _with_levels(self, rows: Rows) -> Self | None:
+    def _with_levels(self, inputs: Inputs, rows: Rows) -> Self | None:
         """With the rows' new pooled levels at their prior, unless another block becomes largest."""
         old = self.features.terms
         terms = old.with_levels(rows)
@@ -118,7 +118,7 @@ class Conditioned(State):
             return self
         if terms.groups[0, 0] != old.groups[0, 0]:
             return None
-        sds = self.inputs.weight_prior(terms).sds(self.features.scales)[len(old) : -1]
+        sds = inputs.weight_prior(terms).sds(self.features.scales)[len(old) : -1]
         new_levels = terms.groups[len(old.groups) :]
         return self._widened(replace(self.features, terms=terms), sds, new_levels)
 

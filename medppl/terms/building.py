@@ -90,7 +90,7 @@ def build_terms(schema: Schema, X: Rows, weights: np.ndarray, request: Request) 
         is_gap = np.isnan(coordinates)
         imputation.fill(coordinates)
         main = _Main(numbers, tuple(factors), coordinates)
-        derived += _curves(schema, main, is_gap, weights, request.smooth)
+        derived += _curves(schema, main, weights, request.smooth)
         derived += _products(schema, main, is_gap, pooled, request.interactions)
 
     source = np.concatenate([term.source for term in (numbers, *factors, *derived)])
@@ -188,21 +188,19 @@ def _of_levels(
     return Flag(column, level, reference, share if _is_centred(request) else 0.0, unit)
 
 
-def _curves(
-    schema: Schema, main: _Main, is_gap: np.ndarray, weights: np.ndarray, names: Sequence[str]
-) -> list[Smooth]:
+def _curves(schema: Schema, main: _Main, weights: np.ndarray, names: Sequence[str]) -> list[Smooth]:
     curves = []
     for column in dict.fromkeys(column_named(schema, "smooth", name) for name in names):
         if column not in main.numbers.columns:
             raise ValueError(
-                f"smooth names {schema.label(column)!r}, which holds levels. A curve needs numbers."
+                f"smooth names {schema.label(column)!r}, which holds levels or is pooled. A curve "
+                "needs numbers."
             )
         (place,) = main.places(column).tolist()
-        is_present = ~is_gap[:, place]
-        x = main.coordinates[is_present, place]
+        x = main.coordinates[:, place]
         origin = main.numbers.origin[place]
         unit = main.numbers.unit[place]
-        curve = Smooth.fitted(column, place, x, weights[is_present], origin, unit)
+        curve = Smooth.fitted(column, place, x, weights, origin, unit)
         curves += [curve] if curve else []
     return curves
 

@@ -10,6 +10,7 @@ import numpy as np
 from scipy.interpolate import CubicHermiteSpline
 from scipy.stats import qmc
 
+from medppl.checks import ConvergenceError
 from medppl.ep.posteriors import Posterior
 from medppl.hyperparameters import Hyperprior
 from medppl.settings.scales import LinearEvidence, ScaledFit
@@ -117,7 +118,12 @@ def _grid(
         last = grid[0]
         for _ in range(MAX_STEPS):
             move = direction * step * (np.arange(len(last.log_scales)) == j)
-            new = point(evidence(last.log_scales + move))
+            try:
+                new = point(evidence(last.log_scales + move))
+            except ConvergenceError:  # at a huge scale; the density's tail goes on as a line
+                if last is grid[0]:
+                    raise
+                break
             if evidence.labels.likelihood.ties_scores:  # a softmax's gradient is the more accurate
                 new = new._replace(height=last.height + move[j] * (last.slope + new.slope) / 2)
             grid.append(new)

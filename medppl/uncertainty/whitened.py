@@ -24,7 +24,7 @@ class Whitened:
         if isinstance(self.posterior, Grouped):
             gradients = np.einsum("ik,ikj->ij", contrasts, self.posterior.reduced(X))
         else:
-            gradients = (contrasts[:, :, None] * X[:, None]).reshape(len(X), -1)
+            gradients = (contrasts[:, :, None] * X[:, None]).reshape(len(X), len(self.root))
         return gradients @ self.root
 
     def stretched(self, posterior: object, stretch: np.ndarray) -> Posterior:
