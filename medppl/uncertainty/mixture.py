@@ -124,8 +124,8 @@ class Mixture:
             quantiles = mean + z * sd
             if len(parts) > 1:
                 quantiles = self._solved(quantiles, z, means, np.sqrt(variances) + 1e-150)
-            if self.skewness:
-                skewness = self.skewness.of_scores(X, contrast) / (sd**3 + 1e-300)
+            if self.skewness and self.stretch is not None:
+                skewness = self.skewness.of_scores(X, contrast, self.stretch) / (sd**3 + 1e-300)
                 quantiles += sd * (skewed_quantile(z, skewness) - z)
             found.append(Marginal(mean, sd, quantiles))
         return found

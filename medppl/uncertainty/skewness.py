@@ -63,13 +63,14 @@ class Skewness:
         # The series diverges once its first term passes 1, so it says no more than that.
         return symmetric_root(covariance, least=1, most=2)
 
-    def of_scores(self, X: Rows, contrast: np.ndarray) -> np.ndarray:
-        """The skewness of a contrast of each row's scores, times its sd cubed."""
+    def of_scores(self, X: Rows, contrast: np.ndarray, stretch: np.ndarray) -> np.ndarray:
+        """The third cumulant of a contrast of each row's scores, once z has had its `stretch`."""
+        directions = self.directions @ stretch.T
         cumulants = np.empty(X.shape[0])
         for block in row_blocks(X.shape[0], max(self.directions.shape)):
             rows = X[block]
             own = self.whitened.directions(rows, np.tile(contrast, (rows.shape[0], 1)))
-            overlap = own @ self.directions.T
+            overlap = own @ directions.T
             cumulants[block] = (overlap * overlap * overlap) @ self.skewness
         return cumulants
 
