@@ -97,7 +97,7 @@ def labels():
     for name, shifts in real_shifts().items():
         losses = []
         for X, y, Z, z in shifts:
-            clf = fitted(X, y := y * 1.0)
+            clf = fitted(X, y * 1.0)
             unaided = adapt(clf, Z)
             for shown, rest in (few(z, 10, seed) for seed in range(5)):
                 updated = copy.copy(clf).partial_fit(Z[~rest], shown[~rest])
@@ -142,6 +142,33 @@ def harm():
     for name, part in (groups | {"over two classes": table[table.many], "all": table}).items():
         points = f"{part.change.mean():+.1f}", f"{part.loss.max():.1f}"
         row(name, len(part), *points, *part[["gain", "covered", "width", "error"]].mean())
+
+
+def subgroups():
+    """Half of each raw frame trains. The targets are subgroups of the other half."""
+    header("Log loss, after over before", "Columns", "Subgroups", "Mean", "Worst", "Worst of them")
+    for name, X, y in protocols.raw_frames():
+        train = np.random.default_rng(0).random(len(y)) < 0.5
+        clf = fitted(X[train], y[train])
+        ratios = {1: {}, 2: {}}
+        for count, text, mask in protocols.subgroups(X[~train]):
+            Z, z = X[~train][mask], y[~train][mask]
+            ratios[count][text] = log_loss(adapt(clf, Z), Z, z) / log_loss(clf, Z, z)
+        for count, found in ratios.items():
+            worst = max(found, key=found.get)
+            row(name, count, len(found), np.mean([*found.values()]), found[worst], worst)
+
+
+def spreads():
+    """Undrifted Gaussian classes of unequal spreads; targets of one class or a new mix."""
+    header("Classes", "Targets", "Mean change in accuracy, points", "Worst")
+    for n_classes in (2, 3, 7):
+        changes = []
+        for seed in range(8):
+            X, y, targets = protocols.unequal_spreads(n_classes, seed)
+            clf = fitted(X, y)
+            changes += [100 * (adapt(clf, Z).score(Z, z) - clf.score(Z, z)) for Z, z in targets]
+        row(n_classes, len(changes), f"{np.mean(changes):+.1f}", f"{min(changes):+.1f}")
 
 
 def quantifiers():
@@ -191,6 +218,6 @@ def speed():
 
 if __name__ == "__main__":
     warnings.filterwarnings("ignore", "Cells far beyond|Column .* has cells")
-    parts = speed, synthetic, real, labels, harm, speakers
+    parts = speed, synthetic, real, labels, subgroups, spreads, harm, speakers
     for part in [globals()[name] for name in sys.argv[1:]] or parts:
         part()

@@ -5,10 +5,13 @@ import numpyro
 import pytest
 from helpers import assert_mean, blobs
 from numpy.testing import assert_allclose
+from numpyro import handlers
 from numpyro.infer.util import log_density
 from scipy import stats
+from scipy.stats import norm
 
 import medppl
+from medppl.models import cluster_factor
 
 
 def pairwise(s, r, h, ws, wr):
@@ -122,6 +125,43 @@ def test_the_cluster_factor_is_constant_without_weight_and_needs_two_classes(rng
         medppl.get_model(medppl.BayesianSVC().fit(X, np.arange(60) % 3), X)
     with pytest.raises(ValueError, match="rows that differ"):
         medppl.get_model(clf, X[:1])
+
+
+def test_the_cluster_factor_follows_its_formula_in_any_model(rng):
+    y = np.array([1, -1, 1])
+    labelled = np.array([1.0, -1.5, 0.4])
+    heap = norm.ppf((np.arange(32) + 0.5) / 32)
+    clusters = np.append(0.6 * heap - 1.3, 0.6 * heap + 1.3)
+
+    def kernel(a, b):
+        return norm.pdf(a[:, None], b, 0.3 * 2**0.5).mean()
+
+    def J(a):
+        return kernel(a, a) - 2 * kernel(a, clusters) + kernel(clusters, clusters)
+
+    chances = []
+    for margins in (rng.normal(size=400), rng.normal(rng.choice([-1.3, 1.3], 400), 0.6)):
+        fit = (J(heap) - J(margins)) / kernel(clusters, clusters)
+        fit += np.mean(0.3 - np.logaddexp(0, -3.5 * y * labelled))
+        found = log_density(cluster_factor, ("match", margins, labelled, y), {"weight": 5}, {})[0]
+        assert found == pytest.approx(np.logaddexp(0, 5 * fit), abs=1e-3)
+        chances.append(handlers.seed(cluster_factor, 0)("match", margins))
+    assert chances[0] < 0.7 < 0.95 < chances[1]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "settings", "message"),
+    [
+        ((np.ones((3, 2)),), {}, "shape"),
+        ((np.ones(3), np.ones(2)), {}, "together"),
+        ((np.ones(3), np.ones(2), np.array([0, 1])), {}, "Labels"),
+        ((np.array([np.nan, 1]),), {}, "NaN"),
+        ((np.ones(3),), {"weight": -1}, "weight"),
+    ],
+)
+def test_the_cluster_factor_refuses_bad_input(arguments, settings, message):
+    with pytest.raises(ValueError, match=message):
+        cluster_factor("match", *arguments, **settings)
 
 
 def test_the_semi_supervised_model_against_quadrature(rng):

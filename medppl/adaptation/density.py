@@ -115,7 +115,7 @@ def _windows(u: np.ndarray, weights: np.ndarray, count: int) -> tuple[np.ndarray
 
 
 def _calibration(scores: np.ndarray, reference: ReferenceSample) -> tuple[float, np.ndarray]:
-    """Platt scaling: the slope and biases that make held-out logits right for equally common classes."""
+    """Platt scaling: the slope and biases that calibrate logits for equally common classes."""
     weights = reference.members.mean(axis=0)
     counts = np.eye(scores.shape[1])[reference.codes] * (weights / (weights @ weights))[:, None]
 

@@ -70,7 +70,7 @@ class Mode:
         return _sites(x, self.arguments, np)
 
     def with_curvature(self) -> Mode:
-        """With Laplace's covariance, from differences of the gradient; no wider than the prior's."""
+        """With Laplace's covariance, by differences of the gradient, no wider than the prior."""
         on_device = _placed(self.arguments)
         steps = 1e-3 * self.root.diagonal()
         sds = _prior_sds(self.arguments)

@@ -185,7 +185,7 @@ def closest_mix(gaps: np.ndarray) -> np.ndarray:
 
 
 def _categorical(reference: ReferenceSample, rows: Rows) -> np.ndarray:
-    """The columns of levels, and the dense ones with two values at most in both samples together."""
+    """The columns of levels, and the dense ones with two values at most over both samples."""
     if sparse.issparse(rows):
         return np.zeros(0, dtype=int)
     both = np.vstack([reference.rows, rows])

@@ -64,7 +64,7 @@ def infer_drift(
     levels = histograms.selection_of_levels()
     if levels.columns:
         moments = ColumnMoments(reference.reweighted(levels.factors), rows)
-    readings = Readings(moments, rows, rng)
+    readings = Readings(moments, rows, histograms.likeliest_class(levels), rng)
     count = max(run.chains * run.warmup, EVIDENCE_DRAWS)
 
     def search(labelled: Labelled) -> list[Candidate]:
@@ -77,6 +77,10 @@ def infer_drift(
         if len(labelled.codes):
             modes = search(labelled)
         weights = softmax([m.log_evidence + log_factors[m.drift, m.balance] for m in modes])
+        if alone.columns and levels.columns:  # no drift at the same balance is selection alone
+            is_repeat = [(each.drift, each.balance) == ("none", "same") for each in modes]
+            weights[0] += weights[is_repeat].sum()
+            weights[is_repeat] = 0
         kept = np.argsort(-weights)[: np.sum(weights >= LEAST_WEIGHT)]
         corrections = []
         for k, weight in zip(kept, weights[kept] / weights[kept].sum(), strict=True):
@@ -90,11 +94,16 @@ def infer_drift(
             corrections.append(correction)
 
     shares = _shares(readings, modes, weights, rng)
-    heaviest = corrections[0]
-    draws = heaviest.draws.at(slice(None))
-    after = draws.gain.mean() * source.mean_log_odds(heaviest.columns(rows)) + draws.offset.mean(0)
-    matched = draws.balance.mean(axis=0), modes[kept[0]].selection.factors
-    return Adaptation(tuple(corrections), shares, source.mean_log_odds(rows), after, *matched)
+    heaviest = corrections[0].draws.at(slice(None))
+    rescaled = source.mean_log_odds(corrections[0].columns(rows))
+    return Adaptation(
+        tuple(corrections),
+        shares,
+        before=source.mean_log_odds(rows),
+        after=heaviest.gain.mean() * rescaled + heaviest.offset.mean(axis=0),
+        mix=heaviest.balance.mean(axis=0),
+        selection=modes[kept[0]].selection.factors,
+    )
 
 
 def _log_prior_weights(
@@ -108,28 +117,30 @@ def _log_prior_weights(
     selection, *others = modes
     levels = others[0].selection
     by_scores = np.array([each.log_evidence for each in others])
+    is_same = np.array([each.balance == "same" for each in others])
     is_undrifted = np.array([each.drift == "none" for each in others])
     is_drifted = ~is_undrifted | (not readings.movement.is_seen)
-    log_undrifted = logsumexp(by_scores[is_undrifted])
     log_drifted = logsumexp(by_scores[is_drifted])
     if_drifted = softmax(np.where(is_drifted, by_scores, -np.inf))
 
     same = histograms.log_mixed(levels, None)
-    if selection.selection.columns:
-        same[0] = -np.inf  # that is selection alone
-    by_columns = np.array([
-        same if each.balance == "same" else histograms.log_mixed(levels, each.mean_balance)
-        for each in others
-    ])  # fmt: skip
+    by_columns = np.tile(same, (len(others), 1))
+    for k in np.flatnonzero(~is_same):
+        by_columns[k] = histograms.log_mixed(levels, others[k].mean_balance)
     selected, refuted = histograms.log_selected(selection.selection)
-    best = max(
-        *by_columns, histograms.log_mixed(levels, readings.moments.balance), key=itemgetter(0)
-    )
-    refuted = np.logaddexp(refuted, np.log(DOUBT / CHANGE) + best[1])
-    contests = np.broadcast_arrays(selected, best[0], np.logaddexp(by_columns[:, 1], refuted))
+    tried = [*by_columns[~is_same], histograms.log_mixed(levels, readings.moments.balance)]
+    if not selection.selection.columns:
+        tried.append(same)
+    elif levels.columns:  # at the same balance, that is selection alone too
+        selected = max(selected, same[0])
+    undrifted, or_drifted = max(tried, key=itemgetter(0))
+    refuted = np.logaddexp(refuted, np.log(DOUBT / CHANGE) + or_drifted)
+    contests = np.broadcast_arrays(selected, undrifted, np.logaddexp(by_columns[:, 1], refuted))
     p_selected, p_undrifted, p_drifted = softmax(contests, axis=0) + DOUBT
 
-    as_undrifted = np.where(is_undrifted, np.log(p_undrifted @ if_drifted) - log_undrifted, -np.inf)
+    # Without drift a balance must suit the columns too, or a misfit of the scores would choose it.
+    suits = np.where(is_undrifted, by_columns[:, 0], -np.inf)
+    as_undrifted = np.log(p_undrifted @ if_drifted) + suits - logsumexp(suits + by_scores)
     as_drifted = np.where(is_drifted, np.log(p_drifted) - log_drifted, -np.inf)
     log_factors = np.logaddexp(as_undrifted, as_drifted)
     # Labels may bring out a reading that was negligible without them.

@@ -60,7 +60,9 @@ class Peak(NamedTuple):
 class Readings:
     """The priors that suit the target's `rows`, given their moments beside the reference's."""
 
-    def __init__(self, moments: ColumnMoments, rows: Rows, rng: np.random.Generator) -> None:
+    def __init__(
+        self, moments: ColumnMoments, rows: Rows, likeliest: int, rng: np.random.Generator
+    ) -> None:
         self.moments = moments
         self.reference = reference = moments.reference
         self.rows = rows
@@ -73,8 +75,12 @@ class Readings:
         self.movement = moments.movement(self._scores, rng)
         self.drifts = drifts(self.movement, self.units.sd)
         counts = reference.balance * reference.size(reference.balance)
-        likeliest = np.argmax(self.centre @ self.density.slopes + self.density.biases)
-        self.balances = balances(counts, int(likeliest))
+        # A target of one class is the columns' `likeliest`, but after a drift the scores'.
+        by_scores = int(np.argmax(self.centre @ self.density.slopes + self.density.biases))
+        self.balances = {
+            drift: balances(counts, likeliest if drift == "none" else by_scores)
+            for drift in self.drifts
+        }
 
     def peaks(self, labelled: Labelled) -> list[Peak]:
         """The distinct peaks of every reading.
@@ -111,7 +117,7 @@ class Readings:
         for drift, prior in self.drifts.items():
             yield drift, "same", source
             if prior.rescaling is None:  # rescaled, any one heap of rows looks like either class
-                alone = self.balances["one class"].shares.concentration
+                alone = self.balances[drift]["one class"].shares.concentration
                 yield drift, "one class", alone / alone.sum()
 
     def _searched(
@@ -130,7 +136,7 @@ class Readings:
 
     def _peak(self, reading: Reading, shares: np.ndarray, size: float, labelled: Labelled) -> Peak:
         drift = self.drifts[reading.drift]
-        balance = self.balances[reading.balance]
+        balance = self.balances[reading.drift][reading.balance]
         points, weights = _compressed(reading.scores)
         known = self._scores(reading.rescaling(labelled.rows[:MOST_LABELS])) - reading.pivot
         labels = np.eye(len(shares))[labelled.codes[:MOST_LABELS]]

@@ -85,7 +85,7 @@ class ReferenceSample:
         return 1.06 * sd * self.size(self.balance) ** -0.2
 
     def distance(self, log_odds: np.ndarray, weights: np.ndarray) -> tuple[float, np.ndarray]:
-        """J summed over the scores, with these weights on the reference's rows, and its gradient."""
+        """J summed over the scores, with these weights on the reference, and its gradient."""
         target = _padded(log_odds, np.ones(len(log_odds)))
         reference = _padded(self.log_odds, weights)
         with jax.enable_x64(True):

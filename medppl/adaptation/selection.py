@@ -18,7 +18,7 @@ from medppl.adaptation.reference import ReferenceSample, effective_size
 from medppl.features.kernels import Rows, dense
 from medppl.models.drift import CHANGE
 
-DOUBT = 1e-3  # the chance that a reading is right, or wrong, whatever this rough likelihood says
+DOUBT = 1e-3  # the chance of a reading that this rough likelihood rules out
 FEW = 4  # the most columns that rows are selected on, or that drift alone
 BINS = 12
 COLUMNS = 64  # the most numeric columns that are compared
@@ -28,7 +28,7 @@ CONCENTRATIONS = np.geomspace(1, 1000, 7)
 
 @dataclass(frozen=True, eq=False)
 class Histogram:
-    """A column, or a weighted sum of some: the reference's `cells` and `bins`, the target's `counts`.
+    """A column, or a weighted sum: the reference's `cells` and `bins`, the target's `counts`.
 
     The last bin holds the gaps. `edges` is None for levels. `base` are the reference's own weights.
     Each log evidence is that of the counts, given other `weights` on the reference, which sum to 1.
@@ -119,7 +119,7 @@ class Histogram:
         return logsumexp([in_range, otherwise], b=[0.9, 0.1])
 
     def log_rescaled(self, weights: np.ndarray) -> float:
-        """The column has moved by N(0, 1) of its sds, and half the time its log scale by N(0, 0.3²)."""
+        """The column moved by N(0, 1) of its sds, and half the time its log scale by N(0, 0.3²)."""
         if self.edges is None:
             return -np.inf
         edges = self.edges
@@ -172,8 +172,8 @@ class Histogram:
     def _log_likelihood(self, shares: np.ndarray, size: float, limit: float = np.inf) -> float:
         """The Dirichlet-multinomial, after `size` rows with these shares.
 
-        Levels have Jeffreys' prior. Numbers have one more row beyond each end, as ranks do. A finite
-        `limit` on the concentration adds the variance of a change.
+        Levels have Jeffreys' prior. Numbers have one more row beyond each end, as ranks do.
+        A finite `limit` on the concentration adds the variance of a change.
         """
         alpha = size * shares + (0.5 if self.edges is None else 2 / len(shares))
         alpha /= 1 + alpha.sum() / limit
@@ -197,7 +197,7 @@ class Histogram:
 
 
 class Selection(NamedTuple):
-    """The columns that chose the rows, each row's relative chance, and their part of the evidence."""
+    """What chose the rows, each row's relative chance, and that part of the log evidence."""
 
     histograms: list[Histogram]
     factors: np.ndarray
@@ -221,7 +221,8 @@ class Histograms:
         self.base = reference.balance @ reference.members
         moved = moments.numeric[np.argsort(-moments.standardised_moves())[: 2 * FEW]]
         informative = moments.numeric[np.argsort(-moments.information)[:COLUMNS]]
-        columns = np.unique([*moments.categorical, *moved[:FEW], *informative])
+        levels = _bounded(moments.categorical, reference, rows)
+        columns = np.unique([*levels, *moved[:FEW], *informative])
         cells = dense(reference.rows[:, columns])
         new = dense(rows[:, columns])
         found = [
@@ -247,7 +248,7 @@ class Histograms:
         return self._forward_search(levels, self.closest_balance)
 
     def closest_balance(self, histograms: Sequence[Histogram], factors: np.ndarray) -> np.ndarray:
-        """The class balance of least χ², before selection, under a weak prior about the source's."""
+        """The class balance of least χ², before selection, with a weak prior at the source's."""
         source = self.reference.balance
         selected = self.reference.reweighted(factors)
         noise = 1 / self.n_rows + 1 / selected.size(selected.balance)
@@ -260,8 +261,14 @@ class Histograms:
         balance = (closest_mix(np.hstack(gaps)) + 1e-6) * source / selected.balance
         return balance / balance.sum()
 
+    def likeliest_class(self, levels: Selection) -> int:
+        """The class whose own histograms the target's are most like."""
+        others = [each for each in self.all if each not in levels.histograms]
+        members = self.reference.reweighted(levels.factors).members
+        return int(np.argmax([sum(each.log_unchanged(w) for each in others) for w in members]))
+
     def log_selected(self, selection: Selection) -> np.ndarray:
-        """Log prior times evidence: of this selection alone, and of the other columns' refuting it."""
+        """Log prior times evidence: of this selection alone, and of other columns' refuting it."""
         if not selection.columns:
             return np.full(2, -np.inf)
         others = self._log_drift_or_not(selection, _normalised(self.base * selection.factors))
@@ -344,6 +351,17 @@ class Histograms:
             log_evidence += found
             factors = _raked(chosen, balance_of(others, factors) @ self.reference.members)
         return Selection(chosen, factors, log_evidence)
+
+
+def _bounded(categorical: np.ndarray, reference: ReferenceSample, rows: Rows) -> np.ndarray:
+    """Of many flags, those that changed most and a sample of the rest; and all levels."""
+    if len(categorical) <= COLUMNS:
+        return categorical
+    mean, variance = moments_of(reference.rows, reference.balance[None] @ reference.members)
+    changes = (moments_of(rows, np.ones((1, rows.shape[0])))[0] - mean) ** 2 / (variance + 1e-12)
+    changed = categorical[np.argsort(-changes[0, categorical])[:FEW]]
+    spaced = categorical[:: -(-len(categorical) // COLUMNS)]
+    return np.unique([*changed, *spaced, *reference.source.categories])
 
 
 def _raked(histograms: list[Histogram], weights: np.ndarray) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""All that adaptation asks of the classifier that it adapts. Rows are raw, as its schema reads them."""
+"""All that adaptation asks of a classifier. Rows are raw, as its schema reads them."""
 
 from collections.abc import Callable
 from typing import NamedTuple

@@ -108,7 +108,7 @@ class ScoreDensity(NamedTuple):
     biases: np.ndarray
 
     def log_prob(self, target: Target, shift: Array, gain: Array, balance: Array) -> Array:
-        """The log density of each of the target's scores s, where u = `shift` + `gain` · s, up to a constant.
+        """The log density of each score s, where u = `shift` + `gain` · s, up to a constant.
 
         Products with s are kept apart from the parameters, so that a batch of draws shares them.
         """

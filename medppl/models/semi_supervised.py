@@ -43,7 +43,7 @@ def cluster_factor(
     Parameters
     ----------
     margins : each unlabelled row's signed distance from the boundary, in a typical column's sds.
-        On standardised columns that is f(x) / |∇f(x)| to first order, and f(x) / |θ| if f is linear.
+        On standard columns that is f(x) / |∇f(x)| to first order, or f(x) / |θ| for a linear f.
         A score will not do, since any boundary can stretch its scores to leave a gap.
     labelled_margins, y : m, the same for the labelled rows, and their labels of ±1. They keep the
         boundary out of a gap between clusters that are not the classes.
