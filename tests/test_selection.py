@@ -140,20 +140,6 @@ def test_one_of_many_classes_with_unequal_spreads(seed, width):
         assert adapt(clf, X).score(X, y) >= clf.score(X, y) - 0.03
 
 
-def test_joint_draws_average_to_the_probabilities_and_repeat():
-    X, y, X_new, y_new = medppl.datasets.two_gaussians(offset=(3, 0), n_new=300)
-    clf = medppl.BayesianSVC().fit(X, y)
-    result = adapt(clf, X_new, y=np.where(np.arange(300) < 10, y_new, np.nan))
-
-    def at_the_mean(rows, which):
-        log_odds = result._source.mean_log_odds(rows)
-        return np.broadcast_to(log_odds, (which.stop - which.start, *log_odds.shape))
-
-    draws = result._probability_draws(X_new, at_the_mean, 1000)
-    assert_allclose(draws.mean(axis=0), result.predict_proba(X_new), atol=0.03)
-    assert_allclose(result._probability_draws(X_new[:5], at_the_mean, 1000), draws[:, :5])
-
-
 def test_the_stored_arrays_give_back_the_adaptation(clinic):
     clf, X, *_ = clinic
     result = adapt(clf, X.eval("age = age + 15"))

@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from os import PathLike
 from typing import Any, Self
 
@@ -239,23 +239,6 @@ class AdaptedClassifier(Predictor, ClassifierMixin, BaseEstimator):
             return np.quantile(probabilities_of(np.concatenate(drawn)), levels, axis=0)
 
         return np.concatenate([ends(x) for x in self._blocks(rows, INTERVAL_DRAWS)], axis=1)
-
-    def _probability_draws(
-        self, rows: Rows, draw_log_odds: Callable[[Rows, slice], np.ndarray], count: int
-    ) -> np.ndarray:
-        """Draws of the probabilities that are joint over the rows, with axes (draw, row, class).
-
-        `draw_log_odds(rows, which)` gives those of the source's `count` draws of the log odds, with
-        axes (draw, row, score). A draw has the same correction in every call.
-        """
-        rng = np.random.default_rng(0)
-        parts = []
-        start = 0
-        for each, n in self._result.apportioned(count):
-            drawn = draw_log_odds(each.columns(rows), slice(start, start + n))
-            parts.append(each.joint_draws(self._source, rows, drawn, rng))
-            start += n
-        return np.concatenate(parts)
 
     def _draws(
         self, run: Run, rng: np.random.Generator, var_names: Sequence[str] | str | None, X: Any

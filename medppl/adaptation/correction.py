@@ -14,7 +14,7 @@ from medppl.adaptation.source import Source
 from medppl.adaptation.weights import WeightChange
 from medppl.features.kernels import Rows
 from medppl.likelihoods.base import ScoreMoments
-from medppl.likelihoods.calibration import logits, probabilities_of
+from medppl.likelihoods.calibration import logits
 
 
 class Rescaling(NamedTuple):
@@ -130,16 +130,6 @@ class Correction(NamedTuple):
             values, axes = np.linalg.eigh(covariance)
             noise = (axes * np.sqrt(values.clip(0))[:, None]) @ z
         return draws.applied(f.mean) + change + noise.transpose(2, 0, 1)
-
-    def joint_draws(
-        self, source: Source, rows: Rows, drawn: np.ndarray, rng: np.random.Generator
-    ) -> np.ndarray:
-        """Probabilities with axes (draw, row, class), from the rescaled rows' `drawn` log odds."""
-        rows = self.columns(rows)
-        f, features = source.log_odds(rows, self.coordinates)
-        from_coordinates = f.mean - source.mean_log_odds(rows)
-        corrected = self.draws.shuffled(len(drawn), rng).applied(drawn + from_coordinates)
-        return probabilities_of(corrected + self.change.draws(features, len(drawn), rng))
 
     def _typical_draw(self) -> tuple[float, np.ndarray]:
         """The mean gain and the median shift, since the tilt of a share near 0 has a long tail."""

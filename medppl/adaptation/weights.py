@@ -40,14 +40,6 @@ class WeightChange(NamedTuple):
         explained = squared_norms(self._times(features, self.learned))
         return self._times(features, self.mean), np.maximum(prior_variance - explained, 0)
 
-    def draws(self, features: Rows, count: int, rng: np.random.Generator) -> np.ndarray:
-        """δ·(φ − centre) with axes (draw, row, score), by the covariance's symmetric root."""
-        z = rng.normal(size=(count, *self.mean.shape))
-        tau = np.sqrt(self.variance)
-        sds = np.sqrt(np.maximum(self.variance - squared_norms(self.learned), 0))
-        deltas = self.mean + tau * z - (z @ self.learned.T / (tau + sds)) @ self.learned
-        return np.array([self._times(features, delta) for delta in deltas])
-
     def _times(self, features: Rows, weights: np.ndarray) -> np.ndarray:
         return features[:, self.used] @ weights.T - weights @ self.centre
 
