@@ -9,6 +9,7 @@ import re
 import tracemalloc
 import uuid
 import zipfile
+from inspect import isabstract
 from pathlib import Path
 
 import numpy as np
@@ -16,14 +17,18 @@ import pandas as pd
 import pytest
 from helpers import blobs
 from numpy.testing import assert_allclose, assert_array_equal
+from saved import make_terms
 from saved.make import MODELS, batch
 from scipy import sparse
 from sklearn.metrics.pairwise import laplacian_kernel
 
 import medppl
 from medppl import BayesianSVC, MEDClassifier
-from medppl.ep.posteriors import fit_ep
-from medppl.storage import archive, format1
+from medppl.ep.posteriors import Diagonal, Grouped, fit_ep
+from medppl.ep.sweeps import TOLERANCE
+from medppl.storage import archive, files, format1
+from medppl.stream.memory import Memory
+from medppl.terms.base import Term
 
 SAVED = Path(__file__).parent / "saved"
 FILES = sorted(SAVED.glob("v*/*.medppl"))
@@ -39,6 +44,27 @@ def assert_same(one, other, X):
     assert_array_equal(one.predict_proba(X), other.predict_proba(X))
     assert_array_equal(one.latent_mean_and_variance(X), other.latent_mean_and_variance(X))
     pd.testing.assert_frame_equal(one.history_, other.history_, check_exact=True)
+
+
+def assert_alike(one, other, path="state"):
+    """Every field at every depth, so that one which the format lacks cannot pass unnoticed."""
+    if isinstance(one, Memory):  # how its rows are parted is no part of the model
+        one = one.keeping(one.kept)
+        other = other.keeping(other.kept)
+    if dataclasses.is_dataclass(one) or hasattr(one, "_fields"):
+        assert type(one) is type(other), path
+        for name in getattr(one, "_fields", None) or [f.name for f in dataclasses.fields(one)]:
+            assert_alike(getattr(one, name), getattr(other, name), f"{path}.{name}")
+    elif isinstance(one, dict):
+        assert_alike(list(one.items()), list(other.items()), path)
+    elif isinstance(one, tuple | list):
+        assert type(one) is type(other), path
+        for i, pair in enumerate(zip(one, other, strict=True)):
+            assert_alike(*pair, f"{path}[{i}]")
+    elif sparse.issparse(one):
+        assert_array_equal(one.toarray(), other.toarray(), path, strict=True)
+    else:
+        assert_array_equal(one, other, path, strict=isinstance(one, np.ndarray))
 
 
 def raw_frame(X):
@@ -75,8 +101,55 @@ def test_a_stream_resumed_at_every_batch_equals_an_unbroken_one(
         for clf in (unbroken, resumed):
             clf.partial_fit(X[start : start + 30], y[start : start + 30])
         resumed = reopened(resumed, tmp_path)
+        assert_alike(resumed.state_, unbroken.state_)
     assert resumed.get_params() == unbroken.get_params()
     assert_same(resumed, unbroken, X)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")  # of the far cell
+@pytest.mark.parametrize("name", make_terms.MODELS)
+def test_every_kind_of_term_resumes_as_if_unbroken(name, tmp_path):
+    unbroken = make_terms.fitted(name)
+    resumed = reopened(unbroken, tmp_path)
+    for seed in (50, 51):
+        for clf in (unbroken, resumed):
+            clf.partial_fit(**make_terms.batch(name, seed, n=10))
+        resumed = reopened(resumed, tmp_path)
+        assert_alike(resumed.state_, unbroken.state_)
+    assert resumed.get_params() == unbroken.get_params()
+    assert_same(resumed, unbroken, make_terms.rows_to_predict(name))
+    pd.testing.assert_frame_equal(resumed.summary(), unbroken.summary(), check_exact=True)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_those_streams_hold_every_kind_of_term_and_take_new_levels_in_passing():
+    def kinds(base):
+        return {each for kind in base.__subclasses__() for each in (kind, *kinds(kind))}
+
+    clf = make_terms.fitted("grouped")
+    before = clf.state_
+    after = clf.partial_fit(**make_terms.batch("grouped", 50, n=10)).state_
+    terms = after.features.terms
+    assert {type(term) for term in terms.all} == {k for k in kinds(Term) if not isabstract(k)}
+    assert isinstance(after.posterior, Grouped)
+    assert after.last_fit is before.last_fit
+    assert len(terms.groups) > len(before.features.terms.groups)
+
+
+def test_a_class_that_joins_and_a_platt_slope_survive(rng, tmp_path):
+    X = rng.normal(size=(200, 2))
+    clf = BayesianSVC(prior_sd=0.1).fit(X, (X[:, 0] + rng.normal(size=200) > 0).astype(int))
+    assert clf.state_.likelihood.slope > 1
+    assert_alike(reopened(clf, tmp_path).state_, clf.state_)
+    clf.partial_fit(-X[:5], [2] * 5)
+    assert_alike(reopened(clf, tmp_path).state_, clf.state_)
+
+
+@pytest.mark.parametrize("collection", [list, tuple, set, pd.Index, np.array])
+def test_columns_may_be_named_in_any_collection(rng, tmp_path, collection):
+    X = pd.DataFrame({"age": rng.normal(size=30), "ward": rng.integers(3, size=30)})
+    clf = BayesianSVC(pooled=collection(["ward"])).fit(X, np.arange(30) % 2)
+    assert list(reopened(clf, tmp_path).pooled) == ["ward"]
 
 
 def test_a_generator_and_a_pending_setting_survive(rng, tmp_path):
@@ -116,17 +189,24 @@ def test_every_version_opens_whole_resumes_and_saves_again(path, tmp_path):
     clf, (X, _) = medppl.load(path), batch(form, classes, share, 99, n=4)
     assert repr(clf.classes_.tolist()) == repr(classes)
     mean, variance = clf.latent_mean_and_variance(X)
-    assert_allclose(mean, expected["mean"], rtol=1e-7)
     # No file holds the correction to a logistic variance: an EP run finds it, to EP's tolerance.
     # The probabilities pin the variance that is stored.
-    assert_allclose(variance, expected["variance"], 5e-3 if clf.margin == "logistic" else 1e-7)
+    tolerance = TOLERANCE if clf.margin == "logistic" else 1e-7
+    state = clf.state_
+    if isinstance(state.posterior, Diagonal):  # what these files' release reported was this form's
+        mean, variance = (each[:, 0] for each in state.posterior.scores(state.features(X)))
+        tolerance = 1e-7
+    assert_allclose(mean, expected["mean"], rtol=1e-7)
+    assert_allclose(variance, expected["variance"], tolerance)
     assert_allclose(clf.predict_proba(X), expected["probabilities"], rtol=1e-7)
     assert clf.history_[list(expected["history"])].to_dict("list") == expected["history"]
 
     again = reopened(clf, tmp_path)
+    assert_alike(again.state_, state)
     for each in (clf, again):
         each.partial_fit(*batch(form, classes, share, 50))
     assert_same(clf, reopened(again, tmp_path), X)
+    assert clf.state_.inputs.options == state.inputs.options
     assert len(clf.history_) == n_batches + 1
     assert clf.score(*batch(form, classes, 1.0, 51, n=200)) > 0.75
 
@@ -134,10 +214,32 @@ def test_every_version_opens_whole_resumes_and_saves_again(path, tmp_path):
 @pytest.mark.parametrize("name", ["warm-up", "smoothed-warm-up"])
 def test_the_rows_of_an_old_warm_up_give_its_posterior(name):
     state = medppl.load(SAVED / "v1" / f"BayesianSVC-{name}.medppl").state_
-    evidence = state.review[0]
-    prior = state.inherited or state.prior.gaussian(state.features, evidence.labels)
-    again, _ = fit_ep(prior, state.features.of_encoded(evidence.sample.columns), evidence.labels)
+    kept = state.review.kept
+    prior = state.prior.gaussian(state.features, kept.labels)
+    again, _ = fit_ep(prior, kept.features(state.features), kept.labels)
     assert np.abs((again.mean - state.posterior.mean) / np.sqrt(again.variance)).max() < 0.05
+
+
+@pytest.mark.parametrize("name", ["warm-up", "smoothed-warm-up"])
+def test_an_old_warm_up_refits_at_the_next_batch(name):
+    _, classes, form, n_batches, share = MODELS[name]
+    old = medppl.load(SAVED / "v1" / f"BayesianSVC-{name}.medppl")
+    old.partial_fit(*batch(form, classes, share, n_batches))
+    fresh = BayesianSVC(**old.get_params())
+    for seed in range(n_batches + 1):
+        fresh.partial_fit(*batch(form, classes, share, seed), classes=classes)
+    X, _ = batch(form, classes, share, 99)
+    assert_allclose(old.predict_proba(X), fresh.predict_proba(X), atol=0.02)
+
+
+def test_an_old_column_that_never_varied_can_still_be_learned():
+    """0.1.0 wrote the file from rows whose last column was always 0."""
+    clf = medppl.load(SAVED / "constant-column-v1.medppl")
+    X = np.zeros((40, 2))
+    X[::2, 1] = 1
+    assert np.ptp(clf.predict_proba(X)[:, 1]) == 0
+    clf.partial_fit(X, X[:, 1].astype(int))
+    assert_array_equal(clf.predict(X), X[:, 1])
 
 
 def test_old_rows_come_back_with_their_ties(rng):
@@ -146,13 +248,25 @@ def test_old_rows_come_back_with_their_ties(rng):
     assert_array_equal(format1._unscaled((rows - centre) * weight, centre, weight), rows)
 
 
-def test_the_schema_covers_every_field_and_is_written_down():
+def words_in(node):
+    """The keys of a manifest, and its kinds."""
+    if isinstance(node, list):
+        return {word for item in node for word in words_in(item)}
+    if not isinstance(node, dict):
+        return set()
+    return {*node, node.get("kind", "kind")} | words_in(list(node.values()))
+
+
+def test_every_key_of_the_format_is_written_down(tmp_path):
     page = (SAVED.parent.parent / "docs" / "saving.md").read_text(encoding="utf-8")
-    for name, (kind, keys) in format2.PARTS.items():
-        fields = getattr(kind, "_fields", None) or [f.name for f in dataclasses.fields(kind)]
-        assert sorted(keys.values()) == sorted(fields), name
-        row = next(line for line in page.splitlines() if line.startswith(f"| {name} |"))
-        assert set(re.findall(r"`(\w+)`", row)) >= set(keys), name
+    described = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`\n]+)`", page))))
+    for path in SAVED.glob("*/*.medppl"):
+        medppl.load(path).save(tmp_path / "model")
+        with (tmp_path / "model").open("rb") as file:
+            manifest = archive.read(file, files.VERSION)
+        del manifest["parameters"], manifest["model"]["settings"]
+        words = {word for each in words_in(manifest) for word in re.findall(r"[^\W\d]\w*", each)}
+        assert words <= described, path.name
 
 
 @pytest.fixture
@@ -190,7 +304,7 @@ def test_damage_is_refused_or_harmless(rng, saved):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        (b'"version": 2', b'"version": 3', "newer"),
+        (b'"version": 3', b'"version": 4', "newer"),
         (b'"medppl"', b'"other"', "not a medppl"),
         (b'"degree": 3', b'"degree": 4', "checksum"),
     ],

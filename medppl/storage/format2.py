@@ -5,6 +5,7 @@ their order and its prior, so it predicts as it did. Its next fresh fit gives it
 """
 
 import re
+from typing import Any
 
 import numpy as np
 from scipy import sparse
@@ -30,19 +31,19 @@ KERNELS = {
 
 def upgraded(manifest: Data) -> Data:
     """The manifest that format 3 has for the same model."""
+    manifest = _expanded(manifest)
     old = manifest["model"]
     given = old["given"]
     features = old["features"]
-    table = _table(given["table"])
     terms = _terms(features["encoding"])
-    model = {
-        "settings": _settings(given["settings"], table, terms),
-        "table": table,
+    model: Data = {
+        "settings": _settings(given["settings"]),
+        "table": _table(given["table"]),
         "classes": {"labels": given["classes"], "declared": given["declared"], "order": []},
         "data": _data(given["memory"]),
         "terms": terms,
         "basis": _basis(features),
-        "scales": {"terms": _array(features["unseen_sd"]), "basis": old["amplitude"]},
+        "scales": {"terms": features["unseen_sd"], "basis": old["amplitude"]},
         "likelihood": {"slope": 1.0},
         "history": _history(old["history"]),
     }
@@ -54,9 +55,8 @@ def upgraded(manifest: Data) -> Data:
         model |= _med(old)
     else:
         model |= _bayesian(old)
-        pooled = _named_pools(parameters.get("priors"), table, terms)
-        if pooled:
-            parameters = parameters | {"pooled": {"list": pooled}}
+        model["settings"] |= _for_named_priors(model["settings"], model)
+        parameters |= _for_named_priors(parameters, model)
         if model["prior"]["kind"] == "fixed":
             model["terms"] = _with_every_column_learnable(terms, model["settings"])
     return {
@@ -68,44 +68,61 @@ def upgraded(manifest: Data) -> Data:
     }
 
 
-def _array(node: np.ndarray | Data) -> np.ndarray:
-    """Format 2 wrote a constant vector as one entry and a count."""
-    if isinstance(node, dict) and "repeat" in node:
-        return np.broadcast_to(node["repeat"], node["times"])
-    return node  # type: ignore[return-value]
+def _expanded(node: Any) -> Any:
+    """With each constant vector, which was written as one entry and a count, as an array."""
+    match node:
+        case {"repeat": entry, "times": count}:
+            return np.broadcast_to(entry, count)
+        case dict():
+            return {key: _expanded(value) for key, value in node.items()}
+        case list():
+            return [_expanded(item) for item in node]
+    return node
 
 
 def _keys(part: Data) -> Data:
     """A part whose keys stay as they are."""
-    return {key: _array(value) for key, value in part.items() if key != "part"}
+    return {key: value for key, value in part.items() if key != "part"}
 
 
-def _settings(old: Data, table: Data, terms: Data | None) -> Data:
+def _settings(old: Data) -> Data:
     return _keys(old) | {
-        "pooled": _named_pools(old["priors"], table, terms) or None,
+        "pooled": None,
         "smooth": [],
         "interactions": [],
         "rescales_class_weights": not values.read(old["class_weight"]),
     }
 
 
-def _named_pools(priors: Data | None, table: Data, terms: Data | None) -> list[str]:
-    """The pooled columns of few levels that `priors` names, in whole or by a level.
+def _for_named_priors(settings: Data, model: Data) -> Data:
+    """The changes to settings or parameters with which their `priors` keep their meaning.
 
-    They have to stay pooled. As a factor their priors would be of contrasts with the first level,
-    and that level could have none.
+    A pooled column of few levels that is named has to stay pooled. As a factor its priors would be
+    of contrasts with the first level, and that level could have none. And a column whose only gaps
+    were far values will have no effect of gaps to take a prior.
     """
-    if not (priors and terms):
-        return []
-    named = [str(name) for name in values.read(priors)]
-    names = values.read(table["names"])
-    found = []
+    terms = model["terms"]
+    if not (settings.get("priors") and terms):
+        return {}
+    pairs = settings["priors"]["pairs"]
+    named = [str(values.read(name)) for name, _ in pairs]
+    names = values.read(model["table"]["names"])
+    labels = [f"x{j}" if names is None else str(names[j]) for j in range(model["table"]["width"])]
+
+    pooled = []
     for term in terms["derived"]:
         if term["kind"] == "pooled" and np.isfinite(term["levels"]).sum() <= FACTOR_LEVELS:
-            label = f"x{term['column']}" if names is None else str(names[term["column"]])
+            label = labels[term["column"]]
             if any(name == label or name.startswith(f"{label}[") for name in named):
-                found.append(label)
-    return found
+                pooled.append(label)
+
+    gone = []
+    for column, _ in terms["missing_values"]:
+        cells = [model["data"][part]["rows"][:, column] for part in ("labelled", "unlabelled")]
+        if not np.isnan(np.concatenate(cells)).any():
+            gone.append(f"{labels[column]}[missing]")
+    left = [pair for pair, name in zip(pairs, named, strict=True) if name not in gone]
+    return {"priors": {"pairs": left}} | ({"pooled": pooled} if pooled else {})
 
 
 def _table(old: Data) -> Data:
@@ -128,7 +145,7 @@ def _table(old: Data) -> Data:
 
 def _data(memory: Data) -> Data:
     parts = [_keys(part) for part in memory["labelled"]]
-    labelled = {
+    labelled: Data = {
         key: np.concatenate([part[key] for part in parts])
         for key in ("codes", "weights", "batch", "clock", "tilt", "optimism")
     }
@@ -169,7 +186,6 @@ def _index(parts: list[np.ndarray | Data]) -> np.ndarray | Data:
 
 def _terms(encoding: Data) -> Data | None:
     """Terms that give the encoding's coordinates (x − centre) · weight, in its order."""
-    encoding = _keys(encoding)
     source = encoding["source"]
     level = encoding["level"]
     block = encoding["block"]
@@ -240,7 +256,7 @@ def _basis(features: Data) -> Data | None:
     if features["basis"] is None:
         return None
     basis = _keys(features["basis"])
-    return basis | {"kernel": _kernel(basis["kernel"]), "explicit": _array(features["explicit"])}
+    return basis | {"kernel": _kernel(basis["kernel"]), "explicit": features["explicit"]}
 
 
 def _kernel(old: Data) -> Data:
@@ -321,8 +337,8 @@ def _med(old: Data) -> Data:
     first = posteriors[0]
     update = _keys(first["batch"]) | {
         "prior": _med_weights([each["previous"] for each in posteriors]),
-        "y": np.array([_array(each["y"]) for each in posteriors]),
-        "alpha": np.array([_array(each["alpha"]) for each in posteriors]),
+        "y": np.array([each["y"] for each in posteriors]),
+        "alpha": np.array([each["alpha"] for each in posteriors]),
         "beta": first["beta"],
         "nu": first["nu"],
     }
@@ -333,7 +349,7 @@ def _med(old: Data) -> Data:
 
 def _med_weights(posteriors: list[Data]) -> Data:
     return {
-        "mean": np.array([_array(each["theta"]["mean"]) for each in posteriors]),
+        "mean": np.array([each["theta"]["mean"] for each in posteriors]),
         "root": posteriors[0]["theta"]["root"],
         "intercept": [each["intercept"] for each in posteriors],
     }
@@ -355,7 +371,7 @@ def _adaptation(old: Data) -> Data:
             arrays[f"{owner}.columns.shift"] = np.zeros(0)
             arrays[f"{owner}.columns.sentinels"] = np.zeros((0, 2))
         else:
-            arrays[name] = _array(value)
+            arrays[name] = value
         if last == "mix":
             arrays[f"{owner}.selection"] = np.ones(1)
     return arrays
