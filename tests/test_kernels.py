@@ -85,9 +85,11 @@ def test_scores_are_continuous_in_beta_when_unlabelled_rows_fill_the_basis(rng, 
 def test_pruning_keeps_the_scores_at_the_remaining_landmarks(rng):
     X, mean = rng.normal(size=(40, 5)), rng.normal(size=40)
     basis = Basis(RBF(1.0, 0.2), X[:0], np.zeros((0, 0))).grown(X, 40)
-    smaller, kept = basis.pruned(mean[:, None], 25)
+    smaller, project = basis.pruned(mean[:, None], 25)
     old, new = basis.features(smaller.landmarks), smaller.features(smaller.landmarks)
-    assert_allclose(new @ kept.T, old, atol=1e-7)
+    Q = project(np.eye(40))
+    assert_allclose(Q.T @ Q, np.eye(25), atol=1e-12)
+    assert_allclose(new @ Q.T, old, atol=1e-7)
 
 
 def test_a_full_basis_follows_a_drifting_stream(Classifier):

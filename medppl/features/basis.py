@@ -1,5 +1,6 @@
 """A kernel model as a linear one, in a basis that grows and shrinks with the stream."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -15,6 +16,8 @@ from medppl.algebra.linalg import (
     times_root,
 )
 from medppl.features.kernels import Kernel, Rows, stack
+
+type Projection = Callable[[np.ndarray], np.ndarray]
 
 # These are shares of k(x, x).
 IN_SPAN = 1e-7
@@ -80,16 +83,16 @@ class Basis:
         whitener[self.rank :, self.rank :] = corner
         return Basis(self.kernel, stack([self.landmarks, X[pivots]]), whitener)
 
-    def pruned(self, means: np.ndarray, rank: int) -> tuple[Basis, np.ndarray]:
-        """The best `rank` landmarks for the mean scores, and the map Q with θ_new = Qᵀθ.
+    def pruned(self, means: np.ndarray, rank: int) -> tuple[Basis, Projection]:
+        """The best `rank` landmarks for the mean scores, and A → AQ, where θ_new = Qᵀθ.
 
         `means` has one column for each class. Landmark j has the weight W_j θ in the score, so Q's
         orthonormal columns span what is orthogonal to W's rows for the landmarks that go.
         """
         dropped = self._least_useful(means, self.rank - rank)
         kept = np.setdiff1d(np.arange(self.rank), dropped)
-        Q = np.linalg.qr(self.whitener[dropped].T, mode="complete").Q[:, len(dropped) :]
-        return Basis(self.kernel, self.landmarks[kept], self.whitener[kept] @ Q), Q
+        project = _onto_complement(self.whitener[dropped])
+        return Basis(self.kernel, self.landmarks[kept], project(self.whitener[kept])), project
 
     def _least_useful(self, means: np.ndarray, count: int) -> np.ndarray:
         """Backward elimination of `count` landmarks.
@@ -111,6 +114,22 @@ class Basis:
             diagonal = np.maximum(diagonal - downdates[step] ** 2, floor)
             kept[j] = False
         return np.flatnonzero(~kept)
+
+
+def _onto_complement(rows: np.ndarray) -> Projection:
+    """A → AQ, for orthonormal columns Q that span what is orthogonal to these d rows of length r.
+
+    Let U be an orthonormal basis of the rows whose first d rows, U₁, are positive semidefinite, and
+    E the identity's first d columns. With Y = U + E, the block reflector I − Y(I + U₁)⁻¹Yᵀ takes E
+    to −U, so its other columns are Q. Applying it costs O(rd) a row, where Q itself costs O(r²).
+    """
+    d = len(rows)
+    U = np.linalg.qr(rows.T).Q
+    left, _, right = np.linalg.svd(U[:d])
+    Y = U @ (left @ right).T
+    add_diagonal(Y[:d], 1.0)
+    tail = np.linalg.solve(Y[:d], Y[d:].T)
+    return lambda A: A[:, d:] - (A @ Y) @ tail
 
 
 def _pivoted_cholesky(

@@ -122,10 +122,10 @@ class Step:
         assert basis
         if basis.rank <= rank:
             return self
-        basis, Q = basis.pruned(self._means.T, rank)
-        wide_root = Q.T @ self.priors[0].gaussian.root
+        basis, project = basis.pruned(self._means.T, rank)
+        wide_root = project(self.priors[0].gaussian.root.T).T
         root = np.linalg.cholesky(wide_root @ wide_root.T)
-        return self._in(replace(self.features, basis=basis), self._means @ Q, root)
+        return self._in(replace(self.features, basis=basis), project(self._means), root)
 
     def _spanned(self, signs: np.ndarray) -> tuple[Self, sparse.csr_array]:
         """In a basis of the old means and their moves alone; and the rows, whitened.
