@@ -7,7 +7,7 @@ from scipy.special import expit, log_expit, logsumexp, softmax
 
 import medppl
 from medppl.algebra.regression import among_columns, among_rows
-from medppl.ep import posteriors
+from medppl.ep import posteriors, sweeps
 from medppl.ep.fit import Labels
 from medppl.ep.posteriors import ByClass, FullCovariance, fit_ep, independent_prior
 from medppl.likelihoods.base import ScoreMoments
@@ -15,6 +15,7 @@ from medppl.likelihoods.choice import likelihood_for
 from medppl.likelihoods.hinge import Hinge
 from medppl.likelihoods.logistic import Logistic
 from medppl.likelihoods.softmax import Softmax
+from medppl.settings.scales import LinearEvidence
 
 LOG_FACTORS = {Logistic: lambda C, u: log_expit(C * u), Hinge: lambda C, u: -C * (1 - u).clip(0)}
 
@@ -235,3 +236,30 @@ def test_the_amplitude_does_not_run_away_on_many_classes_that_separate(rng):
     X = rng.normal(size=(400, 60)) + 0.7 * rng.normal(size=(12, 60))[y]
     # The hyperprior's median is 2, and its sd a factor e.
     assert medppl.BayesianSVC("rbf").fit(X, y).settings_["prior_sd"] < 2 * np.exp(4)
+
+
+@pytest.mark.parametrize("size", [2, 5])
+def test_held_sweeps_save_factorisations_and_end_where_plain_ep_does(rng, monkeypatch, size):
+    codes = rng.integers(size, size=300)
+    X = rng.normal(size=(300, 220)) + 4 * np.eye(220)[codes]
+    labels = Labels(likelihood_for("logistic", 1.0, size), codes, rng.choice([0.5, 1, 2], 300))
+    prior = independent_prior(np.full(220, 0.05), np.ones(220), labels)
+    steps = []
+    monkeypatch.setattr(sweeps.progress, "tick", steps.append)
+    found = fit_ep(prior, X, labels, tolerance=0.005)[1].scores
+    n_held = len(steps)
+    monkeypatch.setattr(sweeps, "HELD_SWEEPS", 0)
+    expected = fit_ep(prior, X, labels, tolerance=0.005)[1].scores
+    assert n_held < len(steps) - n_held
+    assert np.sqrt(np.mean((found.mean - expected.mean) ** 2 / expected.variance)) < 0.03
+
+
+def test_a_softmax_of_many_rows_starts_within_a_few_sweeps_of_its_end(rng, monkeypatch):
+    X, labels = softmax_problem(rng, 3000, 12, 6)
+    steps = []
+    monkeypatch.setattr(sweeps.progress, "tick", steps.append)
+    found = medppl.BayesianSVC().fit(X[:, :-1], labels.codes).predict_proba(X[:, :-1])
+    assert steps.count("EP sweep") <= 4
+    monkeypatch.setattr(LinearEvidence, "_is_tall_softmax", False)
+    expected = medppl.BayesianSVC().fit(X[:, :-1], labels.codes).predict_proba(X[:, :-1])
+    assert_allclose(found, expected, atol=0.005)

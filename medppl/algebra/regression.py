@@ -20,6 +20,7 @@ from medppl.algebra.linalg import (
 )
 
 MAX_ITERATIONS = 200
+LARGE = 200  # from this order on, a factorisation costs more than several uses of it
 
 
 class Factor(NamedTuple):
@@ -34,6 +35,10 @@ class Factor(NamedTuple):
     root: np.ndarray
     scores: Callable[[np.ndarray], np.ndarray]
     coefficients: Callable[[np.ndarray], np.ndarray]
+
+    @property
+    def is_large(self) -> bool:
+        return len(self.root) >= LARGE
 
 
 type Factoriser = Callable[[np.ndarray], Factor]  # of the precisions τ

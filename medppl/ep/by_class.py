@@ -14,14 +14,13 @@ from medppl.algebra.regression import (
     Factoriser,
     among_columns,
     among_rows,
-    conjugate_gradients,
     has_few_rows,
 )
 from medppl.ep.base import Posterior, widened_root, with_zeros
-from medppl.ep.fit import Solution, Solve
+from medppl.ep.fit import Preconditioner, Solution, Solve
 from medppl.likelihoods.base import Likelihood, ScoreMoments, Sites
 
-ROUGH = 0.005  # the share of its error that a solve for the mean may leave
+ROUGH = 0.05  # the share of its error that a solve may leave, if it went on from the last
 # The share of a class's precision that its variances may overlook: for each rival, and at most.
 NEGLIGIBLE = 0.003
 MOST_NEGLECTED = 0.08
@@ -58,13 +57,8 @@ class ByClass(Posterior):
         solve_scores = score_by_score(factorisers, likelihood)
 
         def solve(sites: Sites) -> Solution[ByClass]:
-            solution = solve_scores(sites)
-            return Solution(
-                solution.scores,
-                solution.log_det,
-                lambda: self._updated(A, solution.posterior()),
-                solution.error,
-            )
+            scores, log_det, regressions, *rest = solve_scores(sites)
+            return Solution(scores, log_det, lambda: self._updated(A, regressions()), *rest)
 
         return solve
 
@@ -128,13 +122,12 @@ def score_by_score(factorisers: Sequence[Factoriser], likelihood: Likelihood) ->
     That is exact where no label ties scores together: two classes, or each against the rest. There
     is one factoriser for all scores if they share their prior, or else one for each.
     """
-    last_mean = np.zeros((0, 0))
-    last_gradient = np.zeros((0, 0))
+    last_mean: np.ndarray | float = 0.0
+    last_alpha: np.ndarray | float = 0.0
 
     def solve(sites: Sites) -> Solution[Regressions]:
-        nonlocal last_mean, last_gradient
+        nonlocal last_mean, last_alpha
         tau = likelihood.separate(sites.precision)
-        common = tau.mean(axis=1, keepdims=True)
         strong = _without_weakest(tau) if likelihood.ties_scores else tau
         factors = [factorisers[k % len(factorisers)](each) for k, each in enumerate(strong.T)]
         variance = np.column_stack([each.variance for each in factors])
@@ -142,30 +135,28 @@ def score_by_score(factorisers: Sequence[Factoriser], likelihood: Likelihood) ->
         variance /= narrowing
         log_det = sum(each.log_det for each in factors) + np.log(narrowing).sum()
         roots = [each.root for each in factors]
+
         natural_mean = sites.natural_mean
         error = 0.0
+        if likelihood.ties_scores:  # one precision for all leaves the scores' common level alone
+            tau = tau.mean(axis=1, keepdims=True)
+            factors = [each(tau[:, 0]) for each in factorisers]
+        preconditioner = Preconditioner(partial(_scores, factors), tau)
         if likelihood.ties_scores:
-            # Find the natural mean with which one precision for all scores gives the joint mean.
-            factors = [each(common[:, 0]) for each in factorisers]
-
-            def hessian_times(source: np.ndarray, f: np.ndarray) -> np.ndarray:
-                return source + likelihood.precision_times(sites.precision, f) - common * f
-
-            known = last_gradient + common * last_mean if last_mean.size else 0 * natural_mean
-            residual = natural_mean - hessian_times(known, _scores(factors, known))
-            step = conjugate_gradients(hessian_times, partial(_scores, factors), residual, ROUGH)
-            natural_mean = known + step.source
-            error = step.error
-            last_mean = _scores(factors, natural_mean)
-            last_gradient = natural_mean - common * last_mean
+            share = ROUGH if np.any(last_mean) else ROUGH / 10
+            last_mean, last_alpha, error = preconditioner.newton_step(
+                likelihood, sites, last_mean, last_alpha, share
+            )
+            natural_mean = last_alpha + tau * last_mean  # gives the joint mean under τ
 
         def posterior() -> Regressions:
             parts = np.hsplit(natural_mean, len(factors))
             coefficients = [f.coefficients(part) for f, part in zip(factors, parts, strict=True)]
             return Regressions(np.hstack(coefficients), roots)
 
-        scores = ScoreMoments(_scores(factors, natural_mean), variance)
-        return Solution(scores, log_det, posterior, error)
+        scores = ScoreMoments(preconditioner.times(natural_mean), variance)
+        reusable = preconditioner if factors[0].is_large else None
+        return Solution(scores, log_det, posterior, error, reusable)
 
     return solve
 

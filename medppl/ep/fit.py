@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from medppl.algebra.regression import conjugate_gradients
 from medppl.likelihoods.base import Likelihood, LogOddsLikelihood, Match, ScoreMoments, Sites
 
 
@@ -40,18 +41,49 @@ class Start(NamedTuple):
         return cls(labels.likelihood.match(cavity, labels.codes).sites)
 
 
+class Preconditioner(NamedTuple):
+    """`times` multiplies by (K⁻¹ + diag τ)⁻¹, for the prior covariance K and τ = `precision`."""
+
+    times: Callable[[np.ndarray], np.ndarray]
+    precision: np.ndarray
+
+    def newton_step(
+        self,
+        likelihood: Likelihood,
+        sites: Sites,
+        mean: np.ndarray | float,
+        alpha: np.ndarray | float,
+        share: float,
+    ) -> tuple[np.ndarray, np.ndarray, float]:
+        """From a `mean` f with α = K⁻¹f to those that the sites give, and the error that is left.
+
+        Conjugate gradients leave up to this `share` of the step.
+        """
+
+        def hessian_times(source: np.ndarray, f: np.ndarray) -> np.ndarray:
+            return source + likelihood.precision_times(sites.precision, f) - self.precision * f
+
+        mean = np.broadcast_to(mean, sites.precision.shape)
+        residual = sites.natural_mean - likelihood.precision_times(sites.precision, mean) - alpha
+        step = conjugate_gradients(hessian_times, self.times, residual, share)
+        alpha = alpha + step.source - self.precision * step.solution
+        return mean + step.solution, alpha, step.error
+
+
 class Solution[P](NamedTuple):
     """The rows' scores given Gaussian sites, with the mean measured from the prior's.
 
     `log_det` is log |I + KΛ|, for the prior covariance K. `posterior` builds the whole posterior,
     which only the last sweep needs. `error` is the squared Mahalanobis distance by which an
-    iterative solve may have missed the mean.
+    iterative solve may have missed the mean. There is a `preconditioner` if using one is far
+    cheaper than another solve.
     """
 
     scores: ScoreMoments
     log_det: float
     posterior: Callable[[], P]
     error: float = 0.0
+    preconditioner: Preconditioner | None = None
 
 
 # Its sites are each row's copies together, as functions of the scores less their prior means.

@@ -9,7 +9,7 @@ from medppl.algebra.gaussian import Gaussian, add_precision, add_rows
 from medppl.algebra.linalg import row_blocks, squared_norms, weighted_gram
 from medppl.algebra.regression import factoriser, has_few_rows, narrowed, whitened_precision
 from medppl.ep.base import Posterior, widened_root, with_zeros
-from medppl.ep.fit import Solution, Solve
+from medppl.ep.fit import Preconditioner, Solution, Solve
 from medppl.likelihoods.base import Likelihood, ScoreMoments, Sites
 
 
@@ -38,7 +38,8 @@ class FullCovariance(Gaussian, Posterior):
                 return FullCovariance(self.mean + shift, root)
 
             scores = ScoreMoments(factor.scores(sites.natural_mean), factor.variance[:, None])
-            return Solution(scores, factor.log_det, posterior)
+            reusable = Preconditioner(factor.scores, sites.precision) if factor.is_large else None
+            return Solution(scores, factor.log_det, posterior, preconditioner=reusable)
 
         return solve
 

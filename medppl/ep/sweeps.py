@@ -10,12 +10,13 @@ import numpy as np
 
 from medppl import progress
 from medppl.checks import ConvergenceError
-from medppl.ep.fit import EPFit, Labels, Solution, Solve, Start
+from medppl.ep.fit import EPFit, Labels, Preconditioner, Solution, Solve, Start
 from medppl.likelihoods.base import ScoreMoments, Sites
 
 TOLERANCE = 0.02  # how far another sweep may still move the scores, in their own sds
 MAX_SWEEPS = 300
 PATIENCE = 20  # sweeps, after which the damping tightens, to break any cycle
+HELD_SWEEPS = 3
 GENTLE_C = 10.0
 GENTLE_SHIFT = 4.0  # how far, in log odds, all the other rows together could move a score
 
@@ -28,15 +29,12 @@ def propagate[P](
     tolerance: float = TOLERANCE,
 ) -> tuple[Solution[P], EPFit]:
     """Damped parallel EP, for scores with this prior mean and the covariance that `solve` holds."""
-    weights = labels.weights[:, None]
     sites, damping = start
     last_mean = last_step = None
     for sweep in range(1, MAX_SWEEPS + 1):
         progress.tick("EP sweep")
-        at_prior = labels.likelihood.precision_times(sites.precision, prior_mean)
-        natural_mean = weights * (sites.natural_mean - at_prior) + labels.tilt
         try:
-            solution = solve(Sites(weights * sites.precision, natural_mean))
+            solution = solve(_all_copies(sites, labels, prior_mean))
         except np.linalg.LinAlgError:
             break
         scores = ScoreMoments(prior_mean + solution.scores.mean, solution.scores.covariance)
@@ -51,7 +49,10 @@ def propagate[P](
             damping = min(_relaxed(damping, step, last_step), PATIENCE / sweep)
             last_step = step
         last_mean = scores.mean
-        sites = _blended(sites, fit.matched.sites, damping)
+        if solution.preconditioner and damping == 1 and labels.likelihood.is_likelihood:
+            sites = _settled(fit, solution.preconditioner)
+        else:
+            sites = _blended(sites, fit.matched.sites, damping)
     raise ConvergenceError(
         f"Expectation propagation did not converge in {sweep} sweeps. Lower C, which is too "
         "high for labels this noisy, or standardise the columns."
@@ -86,6 +87,35 @@ def cold_start(solve: Solve, prior: ScoreMoments, labels: Labels, rank: int) -> 
     least = np.abs(gradient) / (4 / likelihood.C + 4 * np.sqrt(variance))
     precision = np.maximum(sites.precision, least)
     return Start(Sites(precision, gradient + likelihood.precision_times(precision, prior.mean)))
+
+
+def _all_copies(sites: Sites, labels: Labels, prior_mean: np.ndarray) -> Sites:
+    """Each row's sites and tilt together, as a factor on its scores less their prior mean."""
+    weights = labels.weights[:, None]
+    at_prior = labels.likelihood.precision_times(sites.precision, prior_mean)
+    natural_mean = weights * (sites.natural_mean - at_prior) + labels.tilt
+    return Sites(weights * sites.precision, natural_mean)
+
+
+def _settled(fit: EPFit, preconditioner: Preconditioner) -> Sites:
+    """The sites after a few sweeps that hold the cavities' variances, and move only the mean.
+
+    Without them a kernel needs twice the factorisations, and is not twice as fast as a tuned SVC.
+    """
+    labels = fit.labels
+    likelihood = labels.likelihood
+    weights = labels.weights[:, None]
+    shift = fit.scores.mean - fit.prior_mean
+    alpha = weights * fit.gradient + labels.tilt
+    sites = fit.matched.sites
+    for _ in range(HELD_SWEEPS):
+        copies = _all_copies(sites, labels, fit.prior_mean)
+        shift, alpha, _ = preconditioner.newton_step(likelihood, copies, shift, alpha, share=0.3)
+        mean = fit.prior_mean + shift
+        gradient = sites.natural_mean - likelihood.precision_times(sites.precision, mean)
+        mean -= fit.cavity.times(np.minimum(weights, 1) * gradient)
+        sites = likelihood.match(ScoreMoments(mean, fit.cavity.covariance), labels.codes).sites
+    return sites
 
 
 def _next_move(fit: EPFit, solve_error: float) -> float:
