@@ -83,6 +83,18 @@ def simulated_and_sampled(model, name, example):
         return jax.device_get(jax.jit(lambda keys: jax.lax.map(one, keys))(keys))
 
 
+def one_plain_run(model, observed):
+    """The seconds for NUTS as a loop over data sets usually calls it, compiling each time."""
+    mcmc = MCMC(NUTS(model), num_warmup=500, num_samples=1000, thinning=10, progress_bar=False)
+
+    def run():
+        mcmc.run(jax.random.key(0), observed)
+        return jax.device_get(mcmc.get_samples())
+
+    with jax.enable_x64(True):
+        return timed(run)[0]
+
+
 def calibration():
     """One parameter is out by a share. SBC ranks values under the claim, and tests uniformity."""
     cases = {
@@ -94,6 +106,7 @@ def calibration():
         "Ours",
         "SBC with NUTS",
         "Ratio",
+        "A plain MCMC.run, for each data set",
         "Least error caught: ours",
         "by ranks of the true value",
         "by ranks of NUTS's draws",
@@ -102,6 +115,7 @@ def calibration():
         ours, names = timed(lambda title=title: gallery.run(gallery.source(title)))
         sample = lambda: simulated_and_sampled(names["model"], name, example)  # noqa: B023, E731
         theirs, (observed, truth, draws) = timed(sample)
+        plain = np.median([one_plain_run(names["model"], each) for each in observed[:3]])
         caught = {"ours": [], "truth": [], "draws": []}
         for error in (0.0, *ERRORS):
             key, _, value = right.rpartition("=")
@@ -115,7 +129,7 @@ def calibration():
             if not names["report"].passed:
                 caught["ours"].append(error)
         least = [f"{min(each):.2%}" if each else "none" for each in caught.values()]
-        row(title, duration(ours), duration(theirs), ratio(theirs, ours), *least)
+        row(title, duration(ours), duration(theirs), ratio(theirs, ours), duration(plain), *least)
 
 
 def marginal(claim, site):

@@ -101,7 +101,7 @@ SLIPS = {
     "Polson and Scott's Bayesian SVM": [
         Slip("1 / abs(u))", "abs(u))", {"omega": ["mu"]}),
         Slip("np.sqrt(V[3, 3])", "P[3, 3] ** -0.5", {"b": ["scale"]}),
-        Slip("h[:3] - P", "h[:3] + P", {"theta": ["loc"]}),
+        Slip("h[:3] - P", "h[:3] + P", {"theta": ["mean"]}),
     ],
     "A mean-field regression": [
         Slip("np.sqrt(variances))", "np.sqrt(np.diag(np.linalg.inv(P))))", {"w": ["scale"]}),
@@ -140,7 +140,7 @@ def correction_error(title, report, *, vague=False):
     rng = np.random.default_rng(0)
     errors = []
     for site, parameters in report.corrected.items():
-        with jax.enable_x64(True):
+        with jax.enable_x64(True), np.errstate(divide="ignore"):
             if "update" in right:
                 stated = right["update"](report.observed)
             else:

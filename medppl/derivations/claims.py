@@ -20,7 +20,8 @@ from medppl.inference.user_models import UserModel, latent_sites
 MOST_PASSES = 4000  # of a claim that has to be run in Python once for each draw
 
 type Choose = Callable[[str, Member], np.ndarray]
-type Mends = Mapping[str, Callable[[Member, Sites], Member]]
+type Mend = Callable[[Member, Sites], Member]  # from a claim and the earlier sites, to the truth
+type Mends = Mapping[str, Mend]
 
 
 class Points(NamedTuple):

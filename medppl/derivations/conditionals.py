@@ -124,12 +124,12 @@ class _Sampler:
 
     def moved(self, case: Case, state: Sites) -> Sites:
         """The state after one step: to a draw of positive density, if there is one."""
-        values = case.claim.points(self.rng, MOVES).values
-        is_finite = np.isfinite(self.joint.log_density(as_rows(state) | values))
-        if not is_finite.any() and self._is_possible(state):
-            return state
-        drawn = row_of(values, int(np.argmax(is_finite)))
-        return state | {name: drawn[name] for name in case.names}
+        for _ in range(MOVES):
+            drawn = row_of(case.claim.points(self.rng, 1).values, 0)
+            moved = state | {name: drawn[name] for name in case.names}
+            if self._is_possible(moved):
+                return moved
+        return state if self._is_possible(state) else moved
 
     def start(self) -> Sites | None:
         """A draw from the prior, brought to a positive density by the sampler or by a search."""

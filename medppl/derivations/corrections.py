@@ -1,14 +1,14 @@
 """Which parameters of a failed claim are wrong, and what they should have been."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from medppl.derivations import fitting
-from medppl.derivations.claims import Chain, Mends, Points
+from medppl.derivations.claims import Chain, Mend, Mends, Points
 from medppl.derivations.density import (
     SITE_POINTS,
     Problem,
@@ -24,6 +24,7 @@ from medppl.inference.exact import TOLERANCE
 
 BASES = 3  # values of the earlier sites at which a conditional is examined
 CHAIN_POINTS = 8
+FITS = 4
 MOST_SHOWN = 4  # entries of an array that a hint prints whole
 NO_STATE = (
     "The claim puts its mass where the model has none. If its support is right, look for NaN in "
@@ -47,42 +48,38 @@ def diagnosed(problem: Problem, points: Points, verdict: Verdict) -> Verdict:
     hints: dict[str, list[str]] = {}
     corrected = {}
     state: Sites = {}
-    mends: dict[str, Callable[[Member, Sites], Member]] = {}
+    mends: dict[str, Mend] = {}
     for position, name in reversed(list(enumerate(names))):
         earlier = names[:position] if is_chain else []
         count = CHAIN_POINTS if is_chain and name != names[-1] else SITE_POINTS
-        cases = [(row_of(each.values, 0), each.member(name, 0)) for each in bases]
-        cases = cases if earlier else cases[:1]
-        errors = [
-            site_error(q, problem.target(name, at, mends), problem.rng, count) for at, q in cases
-        ]
-        if max(errors) <= TOLERANCE:
+        site = _Site(problem, name, dict(mends), count)
+        examined = bases if earlier else bases[:1]
+        failing = [base for base in examined if site.error(base) > TOLERANCE]
+        if not failing:
             continue
-        base, member = cases.pop(int(np.argmax(errors)))
-        true = _true_member(problem, name, member, base, mends)
+        base = failing[0]
+        member = base.member(name, 0)
+        values = row_of(base.values, 0)
+        true = site.true_member(member, values)
+        is_mended = true is not None
         if true is None:
             hints[name] = [no_fit(name, member)]
-            is_mended = False
         else:
-            target = problem.target(name, base, mends)
-            mended = only_wrong(
-                member, true, partial(site_error, target=target, rng=problem.rng, count=count)
-            )
+            mended = only_wrong(member, true, partial(site.error, base))
             changes = {n: x for n, x in mended.parameters.items() if x is not member.parameters[n]}
-            is_constant = all(
-                site_error(q.changed(changes), problem.target(name, at, mends), problem.rng, count)
-                <= TOLERANCE
-                for at, q in cases
-            )
-            given = {} if is_constant else {each: base[each] for each in earlier}
-            corrected[name], hints[name] = described(name, member, mended, given)
-            # Fitting one conditional anew at each point is affordable. Nesting two is not.
-            is_mended = is_constant or not state
-            state |= given
-            refit = partial(_refitted, problem, name, base, dict(mends))
-            mends[name] = partial(_with, changes) if is_constant else refit
+            if not earlier or site.is_mended_by(changes, bases):
+                corrected[name], hints[name] = described(name, member, mended)
+                mends[name] = partial(_with, changes)
+            else:
+                given = {each: values[each] for each in earlier}
+                corrected[name], hints[name] = described(name, member, mended, given)
+                mends[name] = partial(site.refitted, values)
+                # Fitting one conditional anew at each point is affordable. Nesting two is not.
+                is_mended = not state
+                state = given | state
+                bases = [base, *(each for each in bases if each is not base)]  # to share the state
         if earlier and not is_mended:
-            hints[name].append(f"Mend that first: it hides any error in {', '.join(earlier)}.")
+            hints[name].append(f"Mend {name} first: it hides any error in {', '.join(earlier)}.")
             break
     wrong = [name for name in names if name in hints]
     lines = [line for name in wrong for line in hints[name]]
@@ -104,40 +101,59 @@ def _bases(problem: Problem, points: Points) -> list[Points]:
     return [problem.claim.points(problem.rng, 1, as_rows(state)) for state in states]
 
 
-def _true_member(
-    problem: Problem, name: str, member: Member, base: Sites, mends: Mends
-) -> Member | None:
-    """The member of the claim's family that passes the test for this site, if there is one."""
-    if not fitting.can_fit(member):
+@dataclass(frozen=True)
+class _Site:
+    """One site of a claim, tested at `count` points, with the `mends` of those after it."""
+
+    problem: Problem
+    name: str
+    mends: Mends
+    count: int
+
+    def error(self, base: Points, member: Member | None = None) -> float:
+        """The error of the claim, or of another member, with the other sites at `base`."""
+        target = self.problem.target(self.name, row_of(base.values, 0), self.mends)
+        member = member or base.member(self.name, 0)
+        return site_error(member, target, self.problem.rng, self.count)
+
+    def is_mended_by(self, changes: Parameters, bases: list[Points]) -> bool:
+        """Whether the same values put it right wherever the earlier sites are."""
+        errors = (self.error(each, each.member(self.name, 0).changed(changes)) for each in bases)
+        return len(bases) > 1 and all(error <= TOLERANCE for error in errors)
+
+    def true_member(self, member: Member, state: Sites) -> Member | None:
+        """The member of the claim's family that passes the test at this state, if there is one."""
+        if not fitting.can_fit(member):
+            return None
+        rng = self.problem.rng
+        target = self.problem.target(self.name, state, self.mends)
+        each = fitting.entrywise(target, state[self.name], member)
+        bounded = fitting.with_true_bounds(member, each, state[self.name], rng)
+        has_moved = bounded is not member and not member.invalid
+        if has_moved and site_error(bounded, target, rng, 2 * CHAIN_POINTS) <= TOLERANCE:
+            return bounded
+        true: Member | None = bounded
+        # The first fit is where the claim has its mass, which may be far from the posterior's.
+        for attempt in range(FITS):
+            true = true and fitting.fitted(true, each, rng)
+            if true and attempt and site_error(true, target, rng, 2 * CHAIN_POINTS) <= TOLERANCE:
+                return true
         return None
-    rng = problem.rng
-    target = problem.target(name, base, mends)
-    each = fitting.entrywise(target, base[name], member)
-    true: Member | None = fitting.with_true_bounds(member, each, base[name], rng)
-    # The first fit is where the claim has its mass, which may be far from the posterior's.
-    for attempt in range(4):
-        true = true and fitting.fitted(true, each, rng)
-        if true and attempt and site_error(true, target, rng, 2 * CHAIN_POINTS) <= TOLERANCE:
-            return true
-    return None
+
+    def refitted(self, base: Sites, member: Member, earlier: Sites) -> Member:
+        """The true conditional at other values of the earlier sites."""
+        drawn = member.test_points(self.problem.rng, 1)
+        state = base | earlier
+        if np.isfinite(self.problem.target(self.name, state, self.mends)(drawn)).all():
+            state[self.name] = drawn[0]
+        true = self.true_member(member, state)
+        if true is None:
+            raise ValueError(f"No conditional of {self.name} fits at these values.")
+        return true
 
 
 def _with(changes: Parameters, member: Member, earlier: Sites) -> Member:
     return member.changed(changes)
-
-
-def _refitted(
-    problem: Problem, name: str, base: Sites, mends: Mends, member: Member, earlier: Sites
-) -> Member:
-    """The true conditional at other values of the earlier sites."""
-    state = base | earlier
-    state[name] = member.test_points(problem.rng, 1)[0]
-    if not np.isfinite(problem.target(name, state, mends)(state[name][None])).all():
-        state[name] = base[name]
-    true = _true_member(problem, name, member, state, mends)
-    if true is None:
-        raise ValueError(f"No conditional of {name} fits at these values.")
-    return true
 
 
 def only_wrong(
