@@ -21,6 +21,7 @@ from sklearn.preprocessing import FunctionTransformer
 import medppl
 from medppl.algebra.gaussian import Gaussian
 from medppl.inference import nuts
+from medppl.stream import review
 
 
 @pytest.mark.parametrize("method", ["nuts", "exact"])
@@ -93,12 +94,12 @@ def test_chains_side_by_side_as_on_an_accelerator(rng, monkeypatch):
     assert_mean(medppl.sample(posterior)["posterior"]["theta"], posterior.mean)
 
 
-def test_batches_of_varying_size_share_a_compiled_sampler(rng):
+def test_batches_of_varying_size_share_a_compiled_sampler(rng, caplog):
     medppl.sample(second_update(rng)[-1], draws=5)
-    before = nuts._start._cache_size()
-    for n in range(20, 120, 33):
-        medppl.sample(second_update(rng, n)[-1], draws=n)
-    assert nuts._start._cache_size() == before
+    with jax.log_compiles():
+        for n in range(20, 96, 25):
+            medppl.sample(second_update(rng, n)[-1], draws=5)
+    assert not [record for record in caplog.records if "advance" in record.getMessage()]
 
 
 @pytest.mark.parametrize("kernel", ["linear", "rbf"])
@@ -125,11 +126,12 @@ def test_a_linear_model_reports_in_the_users_units(rng, Classifier):
 
 
 def trial(rng, n=120, classes=("no", "yes")):
-    """A raw frame with an index, a pooled centre and an unlabelled row, and its labels."""
-    centre, dose = rng.choice(list("abcd"), n), rng.normal(50, 10, n)
+    """A raw frame with an index, a factor and an unlabelled row, and its labels."""
+    centre = rng.choice(list("abcd"), n)
+    dose = rng.normal(50, 10, n)
     frame = pd.DataFrame({"dose": dose, "centre": centre}, index=[f"p{i}" for i in range(n)])
-    pull = np.outer((dose - 50) / 10 + (centre == "a"), np.arange(len(classes)))
-    y = np.array(classes, dtype=object)[np.argmax(pull + rng.gumbel(size=pull.shape), axis=1)]
+    scores = np.outer((dose - 50) / 10 + (centre == "a"), np.arange(len(classes)))
+    y = np.array(classes, dtype=object)[np.argmax(scores + rng.gumbel(size=scores.shape), axis=1)]
     y[0] = None
     return frame, y
 
@@ -140,7 +142,7 @@ def test_nuts_agrees_with_the_summary_and_the_probabilities(rng, classes):
     clf = medppl.BayesianSVC().fit(frame, y, sample_weight=rng.integers(1, 4, len(y)))
     draws = medppl.sample(clf, X=frame[5:9], draws=2000)["posterior"]
     summary = clf.summary()
-    assert list(draws["feature"].values) == ["dose", *(f"centre[{c}]" for c in "abcd")]
+    assert list(draws["feature"].values) == ["dose", *(f"centre[{c}]" for c in "bcd")]
     assert list(draws["row"].values) == list(frame.index[5:9])
     effects = np.concatenate([draws["theta"], draws["b"].values[..., None]], -1).reshape(8000, -1)
     assert_allclose((effects.mean(axis=0) - summary["mean"]) / summary["sd"], 0, atol=0.1)
@@ -158,8 +160,7 @@ def test_arviz_compares_and_checks_models_with_a_likelihood(rng):
     assert list(az.compare(sampled).index) == list(ours.index)
     for name, idata in sampled.items():
         loo = az.loo(idata, pointwise=True)
-        pointwise = loo.elpd_i if hasattr(loo, "elpd_i") else loo.loo_i
-        assert float(pointwise.sum()) == pytest.approx(ours.loc[name, "elpd_loo"], abs=0.5)
+        assert float(loo.elpd_i.sum()) == pytest.approx(ours.loc[name, "elpd_loo"], abs=0.5)
 
     idata = sampled["dose"]
     assert list(idata["observed_data"]["labelled"].values) == list(frame.index[1:])
@@ -176,13 +177,16 @@ def test_arviz_compares_and_checks_models_with_a_likelihood(rng):
     ("classes", "margin"), [("ab", "logistic"), ("abc", "logistic"), ("ab", "exponential")]
 )
 def test_a_classifiers_model_is_its_formula_with_labels_observed(rng, classes, margin):
-    X, codes, w = rng.normal(size=(30, 2)), np.arange(30) % len(classes), rng.uniform(1, 2, 30)
+    X = rng.normal(size=(30, 2))
+    codes = np.arange(30) % len(classes)
+    w = rng.integers(1, 4, 30)
     settings = {"prior_sd": 0.7, "intercept_sd": 2.0, "standardize": False, "beta": 0, "C": 1.5}
     clf = medppl.BayesianSVC(margin=margin, **settings).fit(X, codes, sample_weight=w)
     model, arguments = medppl.get_model(clf)
     shape = (3,) * (len(classes) - 2)
     at = {"theta": rng.normal(size=(*shape, 2)), "b": rng.normal(size=shape)}
-    f, y = X @ at["theta"].T + at["b"], 2 * codes - 1
+    f = X @ at["theta"].T + at["b"]
+    y = 2 * codes - 1
     if shape:
         each = log_softmax(1.5 * f, axis=1)[np.arange(30), codes]
     else:
@@ -208,6 +212,36 @@ def test_wide_sparse_rows_stay_sparse(rng):
     assert clf.state_.features.is_sparse
     theta = medppl.sample(clf)["posterior"]["theta"]
     assert_allclose(theta.mean(("chain", "draw")), clf.coef_[0], atol=0.1)
+
+
+def test_nuts_samples_a_model_too_large_for_true_sds(rng, monkeypatch):
+    X = sparse.random_array((60, 40), density=0.1, rng=np.random.default_rng(0), format="csr")
+    clf = medppl.BayesianSVC(max_rank=10, prior_sd=1.0).fit(X, np.arange(60) % 2)
+    monkeypatch.setattr(review, "SPANNED_ROWS", 10)
+    theta = medppl.sample(clf)["posterior"]["theta"]
+    assert_allclose(theta.mean(("chain", "draw")), clf.coef_[0], atol=0.1)
+    with pytest.raises(ValueError, match="true sds"):
+        medppl.sample(clf, "exact")
+    with pytest.raises(ValueError, match="true sds"):
+        medppl.validate(clf)
+
+
+def test_many_classes_are_log_odds_against_the_reference():
+    X = pd.DataFrame({"trt": np.repeat([0, 1], 3)})
+    clf = medppl.BayesianSVC()
+    clf.fit(X, list("abcabc"), sample_weight=[1000, 1000, 1000, 2000, 500, 500])
+    theta = medppl.sample(clf)["posterior"]["theta"]
+    assert list(theta["event"].values) == ["b", "c"]
+    assert_allclose(theta.mean(("chain", "draw")), -np.log(4), atol=0.02)
+    assert_allclose(theta.std(("chain", "draw")), np.sqrt(2 / 1000 + 1 / 2000 + 1 / 500), rtol=0.06)
+
+
+def test_probabilities_share_the_predictions_slope(rng):
+    X, y = blobs(rng, 100, 3, separation=1.5)
+    clf = medppl.BayesianSVC(prior_sd=0.1).fit(X, y)
+    assert clf.state_.likelihood.slope > 1.2
+    draws = medppl.sample(clf, "exact", X=X[:5])["posterior"]["probability"]
+    assert_allclose(draws.mean(("chain", "draw")), clf.predict_proba(X[:5]), atol=0.01)
 
 
 def test_a_pipeline_takes_its_own_rows(rng, Classifier):

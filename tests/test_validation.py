@@ -9,10 +9,9 @@ from sklearn.datasets import load_iris
 
 import medppl
 from medppl.algebra.gaussian import Gaussian
-from medppl.inference.conditional import Conditional
-from medppl.inference.nuts import Run
+from medppl.uncertainty import mixture
 
-EXACT_ONLY = {"draws": 4, "chains": 1}  # chains too short to fail anything
+EXACT_ONLY = {"mcmc": False}
 
 
 @pytest.mark.parametrize(
@@ -62,9 +61,11 @@ def test_nuts_sees_wrong_moments_too(rng):
 def test_an_error_of_one_percent_fails_at_any_size_and_scale(rng, n, p, scale):
     X, y = blobs(rng, n, p, separation=3)
     posterior = medppl.update(medppl.prior(p), scale * X, y)
-    mean, G, v = posterior.mean, posterior.precision, rng.normal(size=p)
+    mean = posterior.mean
+    G = posterior.precision
+    v = rng.normal(size=p)
     v /= np.linalg.norm(v)
-    assert medppl.validate(posterior, **EXACT_ONLY).status == "inconclusive"
+    assert medppl.validate(posterior, **EXACT_ONLY).passed
     for claim in [
         {"mean": mean + 0.01 * np.linalg.norm(mean) * v},
         {"precision": G + 0.01 * np.outer(v, v)},
@@ -77,7 +78,9 @@ def test_an_error_of_one_percent_fails_at_any_size_and_scale(rng, n, p, scale):
 
 def test_the_report_names_the_likely_mistake(rng):
     before, X, y, L, posterior = second_update(rng)
-    G, M, known = posterior.precision, X.T @ L @ X, ~np.isnan(y)
+    G = posterior.precision
+    M = X.T @ L @ X
+    known = ~np.isnan(y)
     step = np.linalg.solve(G, (y[known] * posterior.alpha) @ X[known])
     for claim, hint in [
         ({"precision": 2 * G}, "precision is 2 times the model's"),
@@ -93,7 +96,8 @@ def test_a_stream_is_checked_whole(rng):
     posteriors = [medppl.prior(5)]
     for _ in range(2):
         posteriors.append(medppl.update(posteriors[-1], *blobs(rng, 30, 5), beta=0.5))
-    last, unlabelled = posteriors[-1], (rng.normal(size=(30, 5)), np.full(30, np.nan))
+    last = posteriors[-1]
+    unlabelled = (rng.normal(size=(30, 5)), np.full(30, np.nan))
     report = medppl.validate([*posteriors, medppl.update(last, *unlabelled, beta=0.5)], draws=1500)
     assert report.passed, report
     assert "3 updates" in report.covered
@@ -101,7 +105,7 @@ def test_a_stream_is_checked_whole(rng):
 
     flipped = replace(last, gaussian=Gaussian(-last.mean, last.gaussian.root))
     after = medppl.update(flipped, *unlabelled, beta=0.5)
-    table = medppl.validate([*posteriors, after], draws=1500).table
+    table = medppl.validate([*posteriors, after], **EXACT_ONLY).table
     assert list(table.index[~table["passed"]]) == [(3, "link")]
     report = medppl.validate([posteriors[1], flipped, after], **EXACT_ONLY)
     assert report.status == "failed"
@@ -118,25 +122,39 @@ def test_a_bayesian_stream_passes_on_all_kept_rows(rng, settings):
     assert f"all {np.isfinite(y).sum()} kept labels" in report.covered
 
 
-def test_classes_that_nearly_separate_pass_though_ep_alone_is_too_narrow():
+def test_classes_that_nearly_separate_pass_though_ep_alone_is_too_narrow(monkeypatch):
     X, y = load_iris(return_X_y=True)
-    clf = medppl.BayesianSVC().fit(X, y)
-    report = medppl.validate(clf)
+    report = medppl.validate(medppl.BayesianSVC().fit(X, y))
     assert report.passed, report
-    plain = Conditional.each(clf.state_.problem(), clf.state_.posterior)[0]
-    found = plain.findings(list("abcd"), Run(1000, 200, 4), 0.15, 0.001, np.random.default_rng(0))
-    assert [row.check for row in found.rows if not row.passed] == ["gap in sd"]
+    monkeypatch.setattr(mixture.Skewness, "of", lambda *_: None)
+    assert "gap in sd" in failures(medppl.validate(medppl.BayesianSVC().fit(X, y)))
+
+
+def test_a_separated_effects_interval_has_the_right_ends(rng, monkeypatch):
+    X = pd.DataFrame({"exposed": np.arange(120) < 10})
+    clf = medppl.BayesianSVC().fit(X, (rng.random(120) < 0.2) | X["exposed"])
+    report = medppl.validate(clf, draws=4000)
+    assert report.passed, report
+    effect = clf.summary().loc["exposed"]
+    ends = np.quantile(report.idata["posterior"]["theta"], [0.025, 0.975])
+    assert np.max(np.abs(ends - effect[["lower", "upper"]])) < 0.15 * effect["sd"]
+
+    monkeypatch.setattr(mixture, "skewed_quantile", lambda z, skewness: z)
+    report = medppl.validate(clf)
+    assert failures(report) == {"gap in interval"}
+    assert report.table.loc["gap in interval", "where"].endswith("lower end")
 
 
 def test_a_wrong_ep_posterior_fails(rng):
     clf = medppl.BayesianSVC().fit(*blobs(rng, 100, 3))
-    state, right = clf.state_, clf.state_.posterior
+    state = clf.state_
+    right = state.posterior
     for check, wrong in [
         ("gap in sd", replace(right, root=1.5 * right.root)),
         ("gap in mean", replace(right, mean=right.mean + 0.5 * right.root[:, 0])),
     ]:
         clf._state = replace(state, learners=(replace(state.learners[0], posterior=wrong),))
-        assert failures(medppl.validate(clf)) == {check}
+        assert failures(medppl.validate(clf)) == {check, "gap in interval"}
 
 
 def test_a_model_without_labels_has_nothing_to_check(rng):
