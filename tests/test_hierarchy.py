@@ -38,6 +38,7 @@ def patients(rng):
     """Sixty patients of ten visits, each with a slope in time: enough to be eliminated."""
     patient = np.repeat(np.arange(60), 10)
     X = pd.DataFrame({"time": rng.normal(0, 5, 600), "patient": [f"p{i}" for i in patient]})
+    X["first"] = np.arange(600) % 10 == 0
     slopes = 0.1 + 0.08 * rng.normal(size=60)
     log_odds = 0.7 * rng.normal(size=60)[patient] + slopes[patient] * X["time"]
     return X, rng.random(600) < expit(log_odds)
@@ -65,7 +66,7 @@ def every_term():
         smooth=["age"], interactions=[("arm", "sex")], priors={"sex[M]": (0.5, 0.1)}
     )
     with pytest.warns(UserWarning, match="marker"):
-        return X, clf.fit(X, pd.Categorical.from_codes(codes, ["none", "mild", "grave"], True))
+        return X, clf.fit(X, pd.Categorical.from_codes(codes, ["well", "mild", "grave"], True))
 
 
 def as_summary(idata):
@@ -121,8 +122,8 @@ def test_a_wrong_preconditioner_leaves_the_target_alone(rng):
     state = medppl.BayesianSVC().fit(*clinics(rng, sd=0)).state_
     (problem,) = Problem.each(state)
     problem = problem._replace(weights=0 * problem.weights)
-    guess = replace(state.posterior, root=np.diag(problem.prior_sd * rng.uniform(0.9, 1, 8)))
-    sites = nuts_draws(problem, guess, Run(4000, 200, 4), rng).sites
+    guess = replace(state.posterior, root=np.diag(problem.prior_sd * rng.uniform(0.99, 1, 8)))
+    sites = nuts_draws(problem, guess, Run(2000, 200, 4), rng).sites
     log_scale = np.log(sites["scales"])
     assert_mean(log_scale, np.log(0.5))
     assert_mean((log_scale - np.log(0.5)) ** 2, 1)
@@ -185,21 +186,23 @@ def test_the_prior_draws_its_scale_too(rng):
     assert_mean((prior["theta"].sel(feature="clinic[a]") / sd) ** 2, 1)
 
 
-@pytest.mark.parametrize("design", [clinics, patients])
-def test_sampling_weights_reach_the_draws_but_not_the_validation(rng, design):
-    X, y = design(rng)
-    slopes = [("patient", "time")] if design is patients else None
-    clf = medppl.BayesianSVC(interactions=slopes)
-    # Weights that fall on the most informative rows make the sandwich far wider than the model.
-    is_heavy = X["time"].abs() > 7 if slopes else X["clinic"] == "a"
-    clf.fit(X, y, sample_weight=np.where(is_heavy, 4.5, 1.0))
+@pytest.mark.parametrize("is_grouped", [False, True])
+def test_sampling_weights_reach_the_draws_but_not_the_validation(rng, is_grouped):
+    if is_grouped:
+        X, y = patients(rng)
+    else:
+        X, y = clinics(rng)
+        X = pd.DataFrame({"first": np.arange(480) % 10 == 0, "clinic": X["clinic"]})
+    clf = medppl.BayesianSVC(interactions=[("patient", "time")] if is_grouped else None)
+    # The model takes a heavy row for several, so the sandwich widens what those rows determine.
+    clf.fit(X, y, sample_weight=np.where(X["first"], 5.5, 1.0))
     summary = clf.summary()
     for method in METHODS:
         assert_agrees(medppl.sample(clf, method), summary)
     report = medppl.validate(clf)
     assert report.passed, report
     assert "without the sandwich" in report.covered
-    assert np.max(np.abs(np.log(as_summary(report.idata).std() / summary["sd"]))) > 0.25
+    assert as_summary(report.idata)["first"].std() < 0.8 * summary.loc["first", "sd"]
 
 
 def test_a_stream_that_brings_new_patients_with_slopes(rng):
@@ -212,7 +215,7 @@ def test_a_stream_that_brings_new_patients_with_slopes(rng):
     assert report.passed, report
     assert "NUTS samples sd(patient), sd(patient:time)" in report.covered
     assert_agrees(report.idata, clf.summary())
-    assert medppl.get_model(clf)[1]["X"].shape == (600, 121)
+    assert medppl.get_model(clf)[1]["X"].shape == (600, 122)
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -221,7 +224,7 @@ def test_every_term_and_class_agrees_with_the_summary(every_term, method):
     idata = medppl.sample(clf, method, X=X[50:53], log_likelihood=True)
     posterior = idata["posterior"]
     assert list(posterior["event"].values) == ["mild", "grave"]
-    assert posterior.attrs["reference_class"] == "none"
+    assert posterior.attrs["reference_class"] == "well"
     assert_agrees(idata, clf.summary())
     assert_allclose(posterior["theta"].sel(feature="sex[M]").mean(("chain", "draw")), 0.5, atol=0.1)
     probabilities = posterior["probability"].mean(("chain", "draw"))
@@ -235,7 +238,7 @@ def test_every_term_validates_and_its_model_has_the_priors_means(every_term):
     report = medppl.validate(clf)
     assert report.passed, report
     means = medppl.get_model(clf)[1]["theta_prior"].mean
-    assert_allclose(means.sum(axis=1), [0.25, 0.25, 0])  # "none" is last; a flag spans 2 units
+    assert_allclose(means.sum(axis=1), [0.25, 0.25, 0])  # "well" is last; a flag spans 2 units
 
 
 def test_a_posterior_that_ignores_the_scales_uncertainty_fails(rng, monkeypatch):

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from scipy.integrate import cumulative_trapezoid
 from scipy.interpolate import CubicHermiteSpline
 from scipy.stats import qmc
 
@@ -124,13 +125,23 @@ def _grid(
                 if last is grid[0]:
                     raise
                 break
-            if evidence.labels.likelihood.ties_scores:  # a softmax's gradient is the more accurate
-                new = new._replace(height=last.height + move[j] * (last.slope + new.slope) / 2)
             grid.append(new)
             last = new
             if new.height < -FALL:
                 break
-    return sorted(grid, key=lambda each: each.log_scales[j])
+    grid.sort(key=lambda each: each.log_scales[j])
+    return _with_slopes_of_heights(grid, step) if evidence.labels.likelihood.ties_scores else grid
+
+
+def _with_slopes_of_heights(grid: list[_GridPoint], step: float) -> list[_GridPoint]:
+    """A softmax's sites match moments only roughly, so its gradient is not quite its evidence's.
+
+    It would put a scale half an sd too low. Their gap is smooth, and so is safe to difference.
+    """
+    slopes = np.array([point.slope for point in grid])
+    gap = [point.height for point in grid] - cumulative_trapezoid(slopes, dx=step, initial=0)
+    slopes += np.gradient(gap, step)
+    return [point._replace(slope=slope) for point, slope in zip(grid, slopes, strict=True)]
 
 
 def _density(grid: Sequence[_GridPoint], j: int) -> ScaleDensity:
