@@ -78,28 +78,32 @@ def effects():
     for name in FRAMES:
         clf = medppl.BayesianSVC().fit(*frame(name))
         draws = medppl.sample(clf, draws=10_000, progress=False)["posterior"]
-        summary = clf.summary()
-        values = np.dstack([draws["theta"], draws["b"]]).reshape(-1, len(summary))
+        names = [*draws["feature"].values, "intercept"]
+        columns = [draws["theta"], draws["b"]]
+        if "sd" in draws:
+            names += [f"sd({term})" for term in draws["term"].values]
+            columns.append(draws["sd"])
+        summary = clf.summary().loc[names]
+        values = np.dstack(columns).reshape(-1, len(summary))
         mean = np.max(np.abs(values.mean(axis=0) - summary["mean"]) / summary["sd"])
         sd = np.max(np.abs(summary["sd"] / values.std(axis=0) - 1))
         loo = az.loo(medppl.sample(clf, log_likelihood=True, progress=False))
-        elpd = loo.elpd if hasattr(loo, "elpd") else loo.elpd_loo
-        gap = abs(elpd - medppl.compare({name: clf})["elpd_loo"].item())
+        gap = abs(loo.elpd - medppl.compare({name: clf})["elpd"].item())
         row(name, len(summary), f"{mean:.3f}", f"{sd:.1%}", f"{gap:.2f}")
 
 
 def passes():
     """Default fits to the first split of the 28 tables, and to all of iris."""
-    header("Kernel", "Tables that pass", "Iris", "The others: gaps in mean and sd")
+    header("Kernel", "Tables that pass", "Iris", "The others: gaps in mean, sd and ends")
     for kernel in ("linear", "rbf"):
         reports = {}
         for name, data in (tables() | {"all": load_iris(return_X_y=True)}).items():
             report = medppl.validate(medppl.BayesianSVC(kernel).fit(*data), progress=False)
-            reports[name] = report.status, *report.table["value"][:2]
+            reports[name] = report.status, *report.table["value"][:3]
         iris = reports.pop("all")[0]
         others = [
-            f"{name.split('/')[1]} {mean:.2f}, {sd:.2f}"
-            for name, (status, mean, sd) in reports.items()
+            f"{name.split('/')[1]} {mean:.2f}, {sd:.2f}, {end:.2f}"
+            for name, (status, mean, sd, end) in reports.items()
             if status != "passed"
         ]
         row(kernel, f"{len(reports) - len(others)} of {len(reports)}", iris, "; ".join(others))
