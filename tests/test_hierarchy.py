@@ -3,8 +3,6 @@
 Each shape of model compiles for seconds, so there are three: clinics, patients and every term.
 """
 
-from dataclasses import replace
-
 import arviz as az
 import jax
 import numpy as np
@@ -17,6 +15,7 @@ from scipy import stats
 from scipy.special import expit, log_expit
 
 import medppl
+from medppl.ep.posteriors import FullCovariance
 from medppl.inference.nuts import Run
 from medppl.inference.preconditioned import nuts_draws
 from medppl.inference.problem import Problem
@@ -122,8 +121,12 @@ def test_a_wrong_preconditioner_leaves_the_target_alone(rng):
     state = medppl.BayesianSVC().fit(*clinics(rng, sd=0)).state_
     (problem,) = Problem.each(state)
     problem = problem._replace(weights=0 * problem.weights)
-    guess = replace(state.posterior, root=np.diag(problem.prior_sd * rng.uniform(0.99, 1, 8)))
+    is_pooled = problem.hierarchy.index >= 0
+    mean = np.where(is_pooled, 0, problem.prior_sd)[None]
+    guess = FullCovariance(mean, np.diag(problem.prior_sd * np.where(is_pooled, 0.999, 0.7)))
     sites = nuts_draws(problem, guess, Run(2000, 200, 4), rng).sites
+    assert_mean(sites["weights"], 0)
+    assert_mean(sites["weights"][..., ~is_pooled] ** 2, problem.prior_sd[~is_pooled] ** 2)
     log_scale = np.log(sites["scales"])
     assert_mean(log_scale, np.log(0.5))
     assert_mean((log_scale - np.log(0.5)) ** 2, 1)
@@ -194,15 +197,15 @@ def test_sampling_weights_reach_the_draws_but_not_the_validation(rng, is_grouped
         X, y = clinics(rng)
         X = pd.DataFrame({"first": np.arange(480) % 10 == 0, "clinic": X["clinic"]})
     clf = medppl.BayesianSVC(interactions=[("patient", "time")] if is_grouped else None)
-    # The model takes a heavy row for several, so the sandwich widens what those rows determine.
-    clf.fit(X, y, sample_weight=np.where(X["first"], 5.5, 1.0))
+    # The model takes a light row for part of one, so the sandwich narrows what such rows determine.
+    clf.fit(X, y, sample_weight=np.where(X["first"], 0.15, 1.0))
     summary = clf.summary()
     for method in METHODS:
         assert_agrees(medppl.sample(clf, method), summary)
     report = medppl.validate(clf)
     assert report.passed, report
     assert "without the sandwich" in report.covered
-    assert as_summary(report.idata)["first"].std() < 0.8 * summary.loc["first", "sd"]
+    assert as_summary(report.idata)["first"].std() > 1.4 * summary.loc["first", "sd"]
 
 
 def test_a_stream_that_brings_new_patients_with_slopes(rng):
