@@ -73,11 +73,13 @@ def test_soft_selection_on_an_independent_column_is_told_from_its_offset(rng):
 
     X, risk = rows(0)
     clf = medppl.BayesianSVC().fit(X, rng.random(1000) < risk)
-    for slope, offset in (3, 0), (0, 1):
+    for slope, offset in (3, 0), (0, 1):  # correcting the first, or not the second, errs by 0.2
         X = rows(slope)[0]
         right = clf.predict_proba(X)
         X[:, 0] += offset
-        assert np.abs(adapt(clf, X).predict_proba(X) - right).mean() < 0.03
+        result = adapt(clf, X)
+        assert ("selected by x0" in result.modes.drift[0]) == (offset == 0)
+        assert np.abs(result.predict_proba(X) - right).mean() < 0.07
 
 
 def test_a_drift_is_corrected_at_a_selected_site(clinic):

@@ -19,7 +19,8 @@ CORRELATED = 64  # the most columns whose correlations are compared
 class ColumnMoments:
     """The moments of the target's `numeric` columns, beside those of each class of the reference.
 
-    Levels and flags are `categorical`, and cannot drift. Sparse columns are shifted, never scaled.
+    Levels are `categorical`, and cannot drift. Nor can numeric `flags` that the target holds fixed;
+    the others may be tests that read differently there. Sparse columns are never scaled.
     `balance` is the one that best explains the moments. `tamed` are the target's `wild` rows, with
     their wild cells drawn in.
     """
@@ -27,7 +28,8 @@ class ColumnMoments:
     def __init__(self, reference: ReferenceSample, rows: Rows) -> None:
         self.reference = reference
         self.is_sparse = sparse.issparse(rows)
-        self.categorical = _categorical(reference, rows)
+        self.flags, fixed = _flags(reference, rows)
+        self.categorical = np.union1d(fixed, reference.source.categories).astype(int)
         self.numeric = np.setdiff1d(np.arange(rows.shape[1]), self.categorical)
         self.sentinels = np.zeros((0, 2))
         self.wild = np.zeros(0, dtype=int)
@@ -184,14 +186,15 @@ def closest_mix(gaps: np.ndarray) -> np.ndarray:
     return shares / shares.sum()
 
 
-def _categorical(reference: ReferenceSample, rows: Rows) -> np.ndarray:
-    """The columns of levels, and the dense ones with two values at most over both samples."""
+def _flags(reference: ReferenceSample, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
+    """The dense columns with two values at most in all; and those with one in the target."""
     if sparse.issparse(rows):
-        return np.zeros(0, dtype=int)
+        return np.zeros(0, dtype=int), np.zeros(0, dtype=int)
     both = np.vstack([reference.rows, rows])
     is_between = (both > np.fmin.reduce(both)) & (both < np.fmax.reduce(both))
-    flags = np.flatnonzero(~is_between.any(axis=0))
-    return np.union1d(flags, reference.source.categories).astype(int)
+    is_flag = ~is_between.any(axis=0)
+    varies = np.fmin.reduce(rows) < np.fmax.reduce(rows)
+    return np.flatnonzero(is_flag), np.flatnonzero(is_flag & ~varies)
 
 
 def moments_of(rows: Rows, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

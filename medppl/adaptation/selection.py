@@ -218,18 +218,20 @@ class Histograms:
     def __init__(self, reference: ReferenceSample, rows: Rows, moments: ColumnMoments) -> None:
         self.reference = reference
         self.n_rows = rows.shape[0]
+        self.categorical = moments.categorical
         self.base = reference.balance @ reference.members
         moved = moments.numeric[np.argsort(-moments.standardised_moves())[: 2 * FEW]]
         informative = moments.numeric[np.argsort(-moments.information)[:COLUMNS]]
         levels = _bounded(moments.categorical, reference, rows)
         columns = np.unique([*levels, *moved[:FEW], *informative])
+        numbers = np.setdiff1d(moments.numeric, moments.flags)
         cells = dense(reference.rows[:, columns])
         new = dense(rows[:, columns])
         found = [
-            Histogram.of((column,), cells[:, j], new[:, j], column in moments.numeric, self.base)
+            Histogram.of((column,), cells[:, j], new[:, j], column in numbers, self.base)
             for j, column in enumerate(columns.tolist())
         ]
-        found += self._discriminant(rows, np.sort(moved))
+        found += self._discriminant(rows, np.intersect1d(moved, numbers))
         bins = np.transpose([each.bins for each in found])
         squares = correlations(bins, self.base) ** 2 - 1 / effective_size(self.base)
         powers = 1 / np.maximum(squares.sum(axis=1), 1)
@@ -244,7 +246,7 @@ class Histograms:
 
     def selection_of_levels(self) -> Selection:
         """The changes in the categorical columns' mixes that no class balance explains."""
-        levels = [each for each in self.all if each.edges is None]
+        levels = [each for each in self.all if each.columns[0] in self.categorical]
         return self._forward_search(levels, self.closest_balance)
 
     def closest_balance(self, histograms: Sequence[Histogram], factors: np.ndarray) -> np.ndarray:
