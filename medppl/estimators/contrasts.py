@@ -116,7 +116,7 @@ def event_codes(state: State, event: Any) -> list[int]:
 def value_text(value: Any) -> str:
     """A column's value in a caption or on an axis."""
     if isinstance(value, float):
-        return f"{value:.6g}"
+        return f"{value:.4g}" if abs(value) < 1000 else f"{round(value, 1):.12g}"
     if isinstance(value, pd.Timestamp) and value == value.normalize():
         return str(value.date())
     return str(value)

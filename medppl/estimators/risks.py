@@ -31,6 +31,8 @@ if TYPE_CHECKING:
 MOST_DRAWS = 4000
 FEWEST_DRAWS = 1000
 MOST_PRODUCTS = 2**31  # multiplications, past which the draws become fewer
+LINK_COST = 16  # of one probability, in multiplications
+DRAW_COST = 300  # of one weight
 MOST_ENTRIES = 2**23  # of the weights that are drawn at once
 CACHED_ROWS = 64  # whose draws stay in the processor's cache
 CANDIDATES = 600  # rows that are tried as extra landmarks
@@ -211,7 +213,8 @@ class _Question:
 def _affordable_draws(state: State, n_rows: int, n_groups: int) -> int:
     features = state.features
     width = min(state.schema.width, 100) if features.is_sparse else features.rank
-    by_time = MOST_PRODUCTS / (n_rows * state.inputs.n_scores * (width + 16))
+    products = n_rows * (width + LINK_COST) + features.rank * DRAW_COST
+    by_time = MOST_PRODUCTS / (products * state.inputs.n_scores)
     by_memory = MOST_ENTRIES / (n_groups * state.inputs.n_scores)
     return int(np.clip(min(by_time, by_memory), FEWEST_DRAWS, MOST_DRAWS))
 

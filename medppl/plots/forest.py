@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
-from matplotlib.ticker import LogLocator, NullLocator, StrMethodFormatter
+from matplotlib.ticker import Locator, LogLocator, MaxNLocator, NullLocator, StrMethodFormatter
 
 from medppl import checks
 from medppl.estimators.contrasts import value_text
@@ -87,10 +87,10 @@ def effects(
     events = [class_name(state.classes[code]) for code in contrasts.events]
     ax = _forest(values, ticks, title, events, 0.0, ax)
     what = events[0] if len(events) == 1 else "each class"
-    text = f"log odds of {what} against {class_name(state.classes[contrasts.reference])}"
-    if np.isfinite(values[..., 1]).any():
-        text += f" ({interval_name(level)})"
-    ax.set_xlabel("\n".join([f"change in the {text}", *_references(state, names[rows])]))
+    text = f"change in the log odds of {what} against {class_name(state.classes[contrasts.reference])}"
+    notes = [interval_name(level)] if np.isfinite(values[..., 1]).any() else []
+    notes += _references(state, names[rows])
+    ax.set_xlabel(f"{text}\n{fill('; '.join(notes), LINE_WIDTH)}".strip())
     _add_odds_ratios(ax)
     return ax
 
@@ -157,7 +157,7 @@ def _trends(state: State, names: pd.Index) -> pd.Index:
 
 
 def _references(state: State, names: pd.Index) -> list[str]:
-    """A line that names the levels which these effects are measured against, if there are any."""
+    """A note that names the levels which these effects are measured against, if there are any."""
     schema = state.schema
     found = [
         level_name(schema, term.column, term.reference)
@@ -166,7 +166,7 @@ def _references(state: State, names: pd.Index) -> list[str]:
         and names.str.contains(f"(?:^|:){re.escape(schema.label(term.column))}\\[").any()
     ]
     text = ", ".join(found[:NAMED_REFERENCES] + ["…"] * (len(found) > NAMED_REFERENCES))
-    return [fill(literal(f"levels against {text}"), LINE_WIDTH)] if found else []
+    return [literal(f"levels against {text}")] if found else []
 
 
 def _relevances(relevance: pd.Series, columns: Sequence[Any] | None, ax: Axes | None) -> Axes:
@@ -247,9 +247,11 @@ def _rows(ticks: pd.Index, title: str, n_events: int, ax: Axes | None) -> Axes:
     return ax
 
 
-def _ratio_ticks(low: float, high: float) -> LogLocator:
+def _ratio_ticks(low: float, high: float) -> Locator:
     """Round ratios, for an axis between these logs."""
-    if high - low < 2:
+    if high - low < 1.2:
+        return MaxNLocator(6, steps=[1, 2, 5, 10])
+    if high - low < 2.5:
         return LogLocator(subs=(1, 1.5, 2, 3, 5, 7))
     return LogLocator(subs=(1, 2, 5) if high - low < 7 else (1,))
 
@@ -257,7 +259,7 @@ def _ratio_ticks(low: float, high: float) -> LogLocator:
 def _add_odds_ratios(ax: Axes) -> None:
     """A second scale on top, where the effects are large enough for round ratios."""
     low, high = ax.get_xlim()
-    if 1 < high - low < 20:
+    if 1.2 <= high - low < 20:
         ratios = _ratio_ticks(low, high).tick_values(np.exp(low), np.exp(high))
         top = ax.secondary_xaxis("top", xlabel="odds ratio")
         top.set_ticks(np.log(ratios), [f"{ratio:g}" for ratio in ratios])
