@@ -134,7 +134,9 @@ def _log_prior_weights(
     elif levels.columns:  # at the same balance, that is selection alone too
         selected = max(selected, same[0])
     undrifted, or_drifted = max(tried, key=itemgetter(0))
-    refuted = np.logaddexp(refuted, np.log(DOUBT / CHANGE) + or_drifted)
+    # A drift that shows beside the best balance speaks for any drift but a hidden one.
+    is_open = np.array([each.drift != "hidden" for each in others])
+    refuted = np.logaddexp(refuted, np.where(is_open, np.log(DOUBT / CHANGE) + or_drifted, -np.inf))
     contests = np.broadcast_arrays(selected, undrifted, np.logaddexp(by_columns[:, 1], refuted))
     p_selected, p_undrifted, p_drifted = softmax(contests, axis=0) + DOUBT
 

@@ -178,14 +178,14 @@ def as_log_odds(logits: np.ndarray) -> np.ndarray:
 
 
 def _distinct(peaks: list[Peak]) -> list[Peak]:
-    """Each peak once, if it matters among those with or without drift, or of a new balance."""
+    """Each peak once, if it has no drift or matters among drifts, or those of a new balance."""
     kept: list[Peak] = []
     for peak in sorted(peaks, key=lambda each: -each.height):
-        is_undrifted = peak.reading.drift == "none"
-        peers = [each for each in peaks if (each.reading.drift == "none") == is_undrifted]
+        peers = [each for each in peaks if each.reading.drift != "none"]
         if peak.reading.balance == "new":
             peers = [each for each in peers if each.reading.balance == "new"]
-        matters = peak.height > max(each.height for each in peers) - NEGLIGIBLE
+        highest = max(each.height for each in peers)
+        matters = peak.reading.drift == "none" or peak.height > highest - NEGLIGIBLE
         if matters and not any(mode.holds(peak.mode) for mode in peak.rivals(kept)):
             kept.append(peak._replace(mode=peak.mode.with_curvature()))
     return kept
