@@ -1,5 +1,6 @@
 """The marginal likelihoods, their gradients, and the search for their mode."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -52,7 +53,7 @@ def test_the_linear_gradient_by_finite_differences(rng, form, n_classes):
     at = np.array([-2.0, 0.5, -1.5])
     found = evidence(at).gradient
     if form == "wide" and n_classes > 2:  # its value takes classes apart, and is the rougher
-        evidence.X = evidence.X.toarray()
+        evidence = replace(evidence, X=evidence.X.toarray())
     expected = differences(evidence, at)
     # A softmax's sites have a restricted shape, so its evidence is not quite stationary in them.
     tolerance = 0.002 if n_classes == 2 else 0.05

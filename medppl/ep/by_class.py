@@ -57,8 +57,8 @@ class ByClass(Posterior):
         solve_scores = score_by_score(factorisers, likelihood)
 
         def solve(sites: Sites) -> Solution[ByClass]:
-            scores, log_det, regressions, *rest = solve_scores(sites)
-            return Solution(scores, log_det, lambda: self._updated(A, regressions()), *rest)
+            scores, log_det, found, error, reusable = solve_scores(sites)
+            return Solution(scores, log_det, lambda: self._updated(A, found()), error, reusable)
 
         return solve
 

@@ -76,8 +76,10 @@ class Sample:
         """Up to `most` of the distinct rows that have two labels or more, each with all of them."""
         groups = np.flatnonzero(np.bincount(self.group, self.weights) >= 2)
         kept = np.flatnonzero(np.isin(self.group, groups[spread_out(len(groups))[:most]]))
-        parts = (self.columns, self.codes, self.weights, self.group)
-        return Sample(*(each[kept] for each in parts), self.n_classes)
+        columns = self.columns[kept]
+        return Sample(
+            columns, self.codes[kept], self.weights[kept], self.group[kept], self.n_classes
+        )
 
 
 def fair_shares(counts: np.ndarray, total: int) -> np.ndarray:

@@ -53,7 +53,7 @@ class Learner:
         return replace(self, posterior=self.posterior.faded(prior, 1 - self.lost))
 
     def _share(self, n_batches: np.ndarray | int, n_labels: np.ndarray | int) -> np.ndarray:
-        return (1 - self.rate) ** n_batches * np.exp(-n_labels / self.span)
+        return np.power(1 - self.rate, n_batches) * np.exp(-n_labels / self.span)
 
 
 def learners_for(forgetting: float | None, posterior: Posterior) -> tuple[Learner, ...]:
