@@ -158,7 +158,7 @@ class EPFit:
     @cached_property
     def log_calibrated(self) -> np.ndarray:
         """`log_held_out`, as the calibrated likelihood predicts."""
-        probabilities = self.calibrated.probabilities(self.cavity)
+        probabilities = self.calibrated.rough_probabilities(self.cavity)
         own = probabilities[np.arange(len(probabilities)), self.labels.codes]
         return np.log(own + 1e-300)
 

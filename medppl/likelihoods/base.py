@@ -139,6 +139,10 @@ class Likelihood(ABC):
     def probabilities(self, scores: ScoreMoments) -> np.ndarray:
         """The classes' mean probabilities."""
 
+    def rough_probabilities(self, scores: ScoreMoments) -> np.ndarray:
+        """The same to EP's own accuracy, which is enough for a score over many rows."""
+        return self.probabilities(scores)
+
     @abstractmethod
     def quantiles(self, scores: ScoreMoments, levels: list[float]) -> np.ndarray:
         """Quantiles of each class's probability, with the axes (level, row, class)."""

@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from numpyro.distributions import Distribution
 
 EXPANSION_ERROR = 0.005  # in a probability; the points that it saves do no better
+# Points that are exact for quadratics suffice while no log odds has a variance above NARROW.
+NARROW = 0.3
 POINTS_TO_MATCH = 128
 POINTS_TO_PREDICT = 512
 SLIGHT = 0.01  # a class with less of a row's precision than this leans on the others' slope
@@ -137,19 +139,26 @@ class Softmax(LogOddsLikelihood):
         return Match(tilted.log_z, gradient, leverage, sites)
 
     def probabilities(self, scores: ScoreMoments) -> np.ndarray:
-        """Where the expansion would nearly do, so do a few points that are exact for quadratics."""
-        log_odds = self.log_odds(scores)
-        is_wide = _expanded(log_odds).error > EXPANSION_ERROR
+        folded = _folded(self.log_odds(scores), FOLDED)
+        variance = folded.root**2 if folded.root.ndim == 2 else np.sum(folded.root**2, axis=2)
+        is_wide = variance.max(axis=1) > NARROW
         found = np.empty(scores.mean.shape)
-        for is_chosen, share, count in ((is_wide, FOLDED, POINTS_TO_PREDICT), (~is_wide, 0.0, 0)):
+        for is_chosen, count in ((is_wide, POINTS_TO_PREDICT), (~is_wide, 0)):
             chosen = np.flatnonzero(is_chosen)
-            for rows, draws in _draws(_folded(log_odds.taken(chosen), share), count):
+            for rows, draws in _draws(folded.mean[chosen], folded.root[chosen], count):
                 found[chosen[rows]] = draws.mean(axis=2).T
         return found / found.sum(axis=1, keepdims=True)
 
+    def rough_probabilities(self, scores: ScoreMoments) -> np.ndarray:
+        found, _, error = _expanded(self.log_odds(scores))
+        is_wide = error > EXPANSION_ERROR
+        found[is_wide] = self.probabilities(scores.taken(is_wide))
+        return found
+
     def quantiles(self, scores: ScoreMoments, levels: list[float]) -> np.ndarray:
         found = np.empty((len(levels), *scores.mean.shape))
-        for rows, draws in _draws(_folded(self.log_odds(scores), 0.0), POINTS_TO_PREDICT):
+        mean, root, _, _ = _folded(self.log_odds(scores), 0.0)
+        for rows, draws in _draws(mean, root, POINTS_TO_PREDICT):
             found[:, rows] = np.quantile(draws, levels, axis=2).swapaxes(1, 2)
         return found
 
@@ -191,7 +200,7 @@ def _folded(log_odds: ScoreMoments, share: float) -> _Folded:
     else:  # the scores' common level changes no probability
         covariance = covariance - covariance.mean(axis=1, keepdims=True)
         covariance -= covariance.mean(axis=2, keepdims=True)
-        least = np.linalg.eigvalsh(covariance)[:, 1:2].clip(0) if share else covariance[:, 0, :1]
+        least = np.linalg.eigvalsh(covariance)[:, 1:2].clip(0)
     folded = share * least**2 / (least + 2 * GUMBEL_VARIANCE)
     sharpness = 1 / np.sqrt(1 + folded / GUMBEL_VARIANCE)
     if covariance.ndim == 2:
@@ -256,11 +265,11 @@ def _towards_own_class(mean: np.ndarray, root: np.ndarray, own: np.ndarray) -> n
     return along * slope[:, None]
 
 
-def _draws(log_odds: _Folded, count: int) -> Iterator[tuple[slice, np.ndarray]]:
+def _draws(mean: np.ndarray, root: np.ndarray, count: int) -> Iterator[tuple[slice, np.ndarray]]:
     """Small groups of rows, each with its probabilities at the points."""
-    for rows, z in _blocks(log_odds.root, count):
-        deviations = _deviations(log_odds.root[rows], z.astype(float))
-        yield rows, _softmax(deviations + log_odds.mean[rows].T[:, :, None])[0]
+    for rows, z in _blocks(root, count):
+        deviations = _deviations(root[rows], z.astype(float))
+        yield rows, _softmax(deviations + mean[rows].T[:, :, None])[0]
 
 
 def _blocks(root: np.ndarray, count: int) -> Iterator[tuple[slice, np.ndarray]]:

@@ -76,7 +76,7 @@ class Conditioned(State):
         n_classes = len(inputs.classes)
         held_out = np.full((len(inputs.memory.kept.codes), n_classes), 1 / n_classes)
         if fit:
-            held_out = kept.by_kept_row(state.likelihood.probabilities(fit.cavity), held_out)
+            held_out = kept.by_kept_row(state.likelihood.rough_probabilities(fit.cavity), held_out)
         return state, held_out
 
     def _next(

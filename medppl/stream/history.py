@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from medppl.ep.posteriors import FullCovariance, Posterior
+from medppl.ep.posteriors import FullCovariance, Grouped, Posterior
 from medppl.features.map import FeatureMap
 
 MAX_BATCHES = 500
@@ -47,8 +47,9 @@ def recorded_weights(features: FeatureMap, posterior: Posterior, width: int) -> 
     own, units = features.terms.single_effects
     is_recorded = features.terms.source[own] < MAX_WEIGHTS
     own = own[is_recorded]
-    if isinstance(posterior, FullCovariance) and n_scores > 1:  # the softmax has no common level
-        picks = np.eye(features.rank + 1)[own]
+    if isinstance(posterior, FullCovariance | Grouped) and n_scores > 1:
+        # The softmax has no common level.
+        picks = np.equal.outer(own, np.arange(features.rank + 1)).astype(float)
         mean, variance = (each.T for each in posterior.scores(picks).contrasts())
     else:
         mean = posterior.mean.take(own, 1)
