@@ -38,7 +38,7 @@ def studies():
     table = data("lme4", "cbpp")
     cattle = table.loc[table.index.repeat(table["size"])]
     is_case = cattle.groupby(level=0).cumcount() < cattle["incidence"]
-    yield "cbpp", cattle[["period"]].astype(str), cattle["herd"], is_case
+    yield "cbpp", cattle[["period"]].astype("category"), cattle["herd"], is_case
 
     text = subprocess.check_output(["Rscript", "-e", "write.csv(HSAUR3::toenail)"], text=True)
     table = pd.read_csv(io.StringIO(text))
@@ -54,16 +54,16 @@ def design(X, shared_sd):
     origin = []
     for name in X:
         levels = np.unique(X[name])
-        if len(levels) > 2 and not pd.api.types.is_numeric_dtype(X[name]):
+        is_numeric = pd.api.types.is_numeric_dtype(X[name])
+        if len(levels) > 2 and not is_numeric:
             columns += [X[name] == level for level in levels]
             sds += [2.5 / np.sqrt(2)] * len(levels)
             first = len(origin)
             effects += [{first + k: 1, first: -1} for k in range(1, len(levels))]
             origin += [1] + [0] * (len(levels) - 1)
             continue
-        is_flag = len(levels) == 2
-        x = 1.0 * (X[name] == levels[1]) if is_flag else X[name]
-        unit = 0.5 if is_flag else x.std(ddof=0)
+        x = X[name] if is_numeric else 1.0 * (X[name] == levels[1])
+        unit = np.ptp(x) / 2 if len(levels) == 2 else x.std(ddof=0)
         columns.append(x - x.mean())
         sds.append(shared_sd / unit)
         effects.append({len(origin): 1})

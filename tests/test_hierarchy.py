@@ -12,7 +12,7 @@ from helpers import assert_mean, failures
 from numpy.testing import assert_allclose
 from numpyro.infer.util import log_density
 from scipy import stats
-from scipy.special import expit, log_expit
+from scipy.special import expit, log_expit, softmax
 
 import medppl
 from medppl.ep.posteriors import FullCovariance
@@ -263,3 +263,25 @@ def test_a_wrong_scale_fails(rng, monkeypatch):
     report = medppl.validate(medppl.BayesianSVC().fit(*clinics(rng)))
     assert not report.table.loc["gap in mean", "passed"]
     assert report.table.loc["gap in mean", "where"] == "sd(clinic)"
+
+
+@pytest.mark.parametrize("count", [25, 400])
+def test_the_sd_of_groups_without_an_event_is_that_of_quadrature(rng, count):
+    """On both sides of the size at which the levels are eliminated."""
+    events = rng.binomial(6, expit(-2 + 3.5 * rng.normal(size=count)))
+    X = pd.DataFrame({"patient": pd.Categorical(np.repeat(np.arange(count), 6))})
+    found = medppl.BayesianSVC().fit(X, (np.arange(6) < events[:, None]).ravel()).summary()
+
+    sd = np.geomspace(0.5, 15, 200)[:, None]
+    b = np.linspace(-8, 3, 100)
+    z = np.linspace(-6, 6, 241)
+    f = b[:, None] + sd[..., None] * z
+    log_density = stats.norm.logpdf(np.log(sd / 0.5)) + stats.norm.logpdf(b, 0, 5)
+    for k, patients in enumerate(np.bincount(events)):
+        log_density += patients * np.log(np.exp(k * f + 6 * log_expit(-f)) @ stats.norm.pdf(z))
+    masses = softmax(log_density)
+    for name, values in ("sd(patient)", sd), ("intercept", b):
+        mean = np.sum(masses * values)
+        error = np.sqrt(np.sum(masses * (values - mean) ** 2))
+        assert found.loc[name, "mean"] == pytest.approx(mean, abs=0.15 * error)
+        assert found.loc[name, "sd"] == pytest.approx(error, rel=0.1)

@@ -15,11 +15,12 @@ from medppl.checks import ConvergenceError
 from medppl.ep.posteriors import Posterior
 from medppl.hyperparameters import Hyperprior
 from medppl.settings.scales import LinearEvidence, ScaledFit
+from medppl.uncertainty.groups import Groups
 from medppl.uncertainty.row_span import RowSpan
 
 STEP = 1.5  # in posterior sds, at which a sum over the grid misses a normal's variance by 0.5%
 LONGEST_STEP = 1.25  # in the log of a scale, whose density can be flat on one side and steep on one
-FALL = 3.5  # in nats below the mode, where a grid ends
+FALL = 3.5  # in nats below the peak, where a grid ends
 MAX_STEPS = 12
 DESIGN_POINTS = 16
 
@@ -57,11 +58,15 @@ class Node(NamedTuple):
 
 
 class _GridPoint(NamedTuple):
-    """Along one scale: the log posterior less the mode's, and its derivative."""
+    """Along one scale: the log posterior up to a constant, and its derivative.
+
+    The `correction` to EP's evidence is part of the height, and at first not of the slope.
+    """
 
     log_scales: np.ndarray
     height: float
     slope: float
+    correction: float
     posterior: Posterior
 
 
@@ -105,13 +110,15 @@ def _grid(
     """Equal steps in scale j, each way from the mode, until the density has fallen away."""
     curvature = mode.information[j] + hyperprior.log_sd**-2
     step = min(STEP / np.sqrt(curvature), LONGEST_STEP)
+    groups = Groups.of(evidence, j)
 
     def point(found: ScaledFit) -> _GridPoint:
         log_scale = found.log_scales[j]
-        height = found.log_evidence - mode.log_evidence
+        correction = groups.log_correction(found.fit, np.exp(log_scale)) if groups else 0.0
+        height = found.log_evidence + correction - mode.log_evidence
         height += hyperprior.log_density(log_scale) - hyperprior.log_density(mode.log_scales[j])
         slope = found.gradient[j] - (log_scale - np.log(hyperprior.median)) / hyperprior.log_sd**2
-        return _GridPoint(found.log_scales, height, slope, found.posterior)
+        return _GridPoint(found.log_scales, height, slope, correction, found.posterior)
 
     grid = [point(mode)]
     for direction in (-1, 1):
@@ -127,21 +134,27 @@ def _grid(
                 break
             grid.append(new)
             last = new
-            if new.height < -FALL:
+            if new.height < max(each.height for each in grid) - FALL:
                 break
     grid.sort(key=lambda each: each.log_scales[j])
-    return _with_slopes_of_heights(grid, step) if evidence.labels.likelihood.ties_scores else grid
+    return _with_full_slopes(grid, step, evidence.labels.likelihood.ties_scores)
 
 
-def _with_slopes_of_heights(grid: list[_GridPoint], step: float) -> list[_GridPoint]:
-    """A softmax's sites match moments only roughly, so its gradient is not quite its evidence's.
+def _with_full_slopes(grid: list[_GridPoint], step: float, is_softmax: bool) -> list[_GridPoint]:
+    """With the part of the heights that EP's gradient misses, which is smooth enough to difference.
 
-    It would put a scale half an sd too low. Their gap is smooth, and so is safe to difference.
+    A softmax's sites match moments only roughly, so there the gradient misses some of the evidence.
     """
+    heights = np.array([point.height for point in grid])
     slopes = np.array([point.slope for point in grid])
-    gap = [point.height for point in grid] - cumulative_trapezoid(slopes, dx=step, initial=0)
-    slopes += np.gradient(gap, step)
-    return [point._replace(slope=slope) for point, slope in zip(grid, slopes, strict=True)]
+    missed = np.array([point.correction for point in grid])
+    if is_softmax:
+        missed = heights - cumulative_trapezoid(slopes, dx=step, initial=0)
+    slopes += np.gradient(missed, step)
+    return [
+        point._replace(height=height, slope=slope)
+        for point, height, slope in zip(grid, heights - heights.max(), slopes, strict=True)
+    ]
 
 
 def _density(grid: Sequence[_GridPoint], j: int) -> ScaleDensity:
