@@ -270,7 +270,8 @@ def test_the_sd_of_groups_without_an_event_is_that_of_quadrature(rng, count):
     """On both sides of the size at which the levels are eliminated."""
     events = rng.binomial(6, expit(-2 + 3.5 * rng.normal(size=count)))
     X = pd.DataFrame({"patient": pd.Categorical(np.repeat(np.arange(count), 6))})
-    found = medppl.BayesianSVC().fit(X, (np.arange(6) < events[:, None]).ravel()).summary()
+    clf = medppl.BayesianSVC().fit(X, (np.arange(6) < events[:, None]).ravel())
+    found = clf.summary()
 
     sd = np.geomspace(0.5, 15, 200)[:, None]
     b = np.linspace(-8, 3, 100)
@@ -285,3 +286,13 @@ def test_the_sd_of_groups_without_an_event_is_that_of_quadrature(rng, count):
         error = np.sqrt(np.sum(masses * (values - mean) ** 2))
         assert found.loc[name, "mean"] == pytest.approx(mean, abs=0.15 * error)
         assert found.loc[name, "sd"] == pytest.approx(error, rel=0.1)
+
+    # A patient without an event: the others' posterior of (sd, b), times this one's own density.
+    own = np.exp(6 * log_expit(-f)) * stats.norm.pdf(z)
+    own = masses[..., None] * own / own.sum(axis=-1, keepdims=True)
+    u = np.broadcast_to(sd[..., None] * z, own.shape)
+    name = f"patient[{events.argmin()}]"
+    theta = medppl.sample(clf, "exact", draws=2500)["posterior"]["theta"].sel(feature=name)
+    for ends in found.loc[name, ["lower", "upper"]], np.quantile(theta, [0.025, 0.975]):
+        below = [own[u < end].sum() for end in ends]
+        assert_allclose(stats.norm.ppf(below), [-1.96, 1.96], atol=0.2)

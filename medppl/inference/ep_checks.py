@@ -79,7 +79,7 @@ def findings(
     rows += comparisons.chain_checks(draws.coordinates, draws.stats["diverging"], LEAST_ESS)
 
     own = None
-    if claim.skewness or claim.densities:  # so that the plots need not take it for a Gaussian
+    if claim.skewness or claim.levels or claim.densities:  # or the plots would show a Gaussian
         weights, scales = claim.draws(rng, run.chains * run.draws)
         own = standardised({"weights": weights[None], "scales": scales[None][..., numbers]})[0]
     return Findings(rows, [], draws, Marginals(labels, np.concatenate(values), own))

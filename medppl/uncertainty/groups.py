@@ -1,19 +1,22 @@
-"""What EP's evidence misses in a random intercept, which would put its scale too low.
+"""What EP misses in a random intercept: some of the evidence, and the shape of each level.
 
 A group without an event has a skewed posterior, and all its labels skew it the same way. Exactly,
 Z = Z_EP · E_q[Π ε_i], where ε_i is label i's likelihood over its site, scaled to a mean of 1 under
 EP's Gaussian q (Opper, Paquet and Winther, 2013). Groups are nearly independent under q, and within
-one the scores move together. So that mean is a product of integrals in one dimension.
+one the scores move together. So that mean is a product of integrals in one dimension, whose
+integrands are the levels' own posteriors.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy import sparse
-from scipy.special import logsumexp, roots_hermitenorm
+from scipy.special import logsumexp, roots_hermitenorm, softmax
 
 from medppl.ep.fit import EPFit
-from medppl.settings.scales import LinearEvidence
+from medppl.ep.posteriors import Grouped, Posterior
+from medppl.features.kernels import Rows
+from medppl.uncertainty.skewness import skewed_quantile
 
 NODES, MASSES = roots_hermitenorm(16)
 MASSES /= MASSES.sum()
@@ -26,16 +29,21 @@ class Groups:
     members: sparse.csr_array
 
     @classmethod
-    def of(cls, evidence: LinearEvidence, number: int) -> Groups | None:
-        """Those that the scale with this number pools, if it is a random intercept of one score."""
-        if evidence.labels.n_scores > 1:
+    def of(cls, columns: Rows, n_scores: int) -> Groups | None:
+        """Those of a term's `columns`, if it is a random intercept of one score."""
+        if n_scores > 1:
             return None
-        columns = sparse.csr_array(evidence.X[:, np.flatnonzero(evidence.scale == number)])
+        columns = sparse.csr_array(columns)
         is_indicator = np.all(columns.data == 1) and np.diff(columns.indptr).max() <= 1
         return cls(columns.T.tocsr()) if is_indicator else None
 
     def log_correction(self, fit: EPFit, scale: float) -> float:
         """log E_q[Π ε_i], for EP's `fit` at this `scale`."""
+        information = self.members @ (fit.labels.weights * fit.sites.precision[:, 0])
+        return float(logsumexp(self.log_masses(fit, 1 / (scale**-2 + information)), axis=1).sum())
+
+    def log_masses(self, fit: EPFit, level_variance: np.ndarray) -> np.ndarray:
+        """log(q · Π ε_i) at each level's NODES, given its variance with other weights held."""
         labels = fit.labels
         precision = fit.sites.precision[:, 0]
         variance = fit.scores.variance[:, 0] + 1e-300
@@ -48,7 +56,62 @@ class Groups:
 
         # A score has the correlation r with its level's intercept. EP has matched two moments, so
         # ε − 1 starts at the third Hermite polynomial, of which the intercept sees r³.
-        level_variance = 1 / (scale**-2 + self.members @ (labels.weights * precision))
         seen = np.minimum(level_variance @ self.members / variance, 1) ** 1.5
         log_seen = labels.weights * np.log(1 - seen + seen * ratios + 1e-300)
-        return float(logsumexp(self.members @ log_seen.T + np.log(MASSES), axis=1).sum())
+        return self.members @ log_seen.T + np.log(MASSES)
+
+
+@dataclass(frozen=True, eq=False)
+class LevelShapes:
+    """The eliminated intercepts at `places`, given the other weights, where EP has them N(0, 1).
+
+    In truth they have this `mean`, `variance` and `skewness`. `cumulant` is their third cumulant in
+    the weights' own units.
+    """
+
+    places: np.ndarray
+    mean: np.ndarray
+    variance: np.ndarray
+    skewness: np.ndarray
+    cumulant: np.ndarray
+
+    @classmethod
+    def of(cls, posterior: Posterior, X: Rows, fit: EPFit) -> LevelShapes | None:
+        """For EP's `fit` of rows X, if its `posterior` eliminates a random intercept."""
+        if not isinstance(posterior, Grouped):
+            return None
+        places = posterior.groups[:, 0]
+        groups = Groups.of(X[:, places], fit.labels.n_scores)
+        if not groups:
+            return None
+        level_variance = posterior.conditional[:, 0, 0]
+        masses = softmax(groups.log_masses(fit, level_variance), axis=1)
+        mean = masses @ NODES
+        centred = NODES - mean[:, None]
+        variance = np.vecdot(masses, centred**2)
+        third = np.vecdot(masses, centred * centred**2)
+        return cls(places, mean, variance, third / variance**1.5, third * level_variance**1.5)
+
+    def moved(self, posterior: object) -> Grouped:
+        """A posterior of the same weights, with the levels' means and variances."""
+        assert isinstance(posterior, Grouped)
+        sd = np.sqrt(posterior.conditional[:, 0, 0])
+        direction = posterior.conditional[:, 0] / sd[:, None]  # a level's slopes follow
+        outer = direction[:, :, None] * direction[:, None]
+        return replace(
+            posterior,
+            offset=posterior.offset + self.mean[:, None] * direction,
+            conditional=posterior.conditional + (self.variance - 1)[:, None, None] * outer,
+        )
+
+    def of_scores(self, X: Rows, contrast: np.ndarray) -> np.ndarray:
+        """What the levels add to the third cumulant of a contrast of each row's score."""
+        return contrast.item() ** 3 * (sparse.csr_array(X)[:, self.places].power(3) @ self.cumulant)
+
+    def skewed(self, posterior: object, weights: np.ndarray) -> np.ndarray:
+        """The intercepts (draw, level) of these draws from the `posterior`, with their skewness."""
+        assert isinstance(posterior, Grouped)
+        others = weights[:, 0, posterior.other_columns]
+        mean = posterior.offset[:, 0] + others @ posterior.coupling[:, 0].T
+        sd = np.sqrt(posterior.conditional[:, 0, 0])
+        return mean + sd * skewed_quantile((weights[:, 0, self.places] - mean) / sd, self.skewness)

@@ -13,6 +13,7 @@ from medppl.ep.fit import EPFit
 from medppl.ep.posteriors import FullCovariance, Grouped, Posterior
 from medppl.features.kernels import Rows
 from medppl.likelihoods.base import ScoreMoments
+from medppl.uncertainty.groups import LevelShapes
 from medppl.uncertainty.sandwich import sandwich_stretch
 from medppl.uncertainty.scales import Node, ScaleDensity
 from medppl.uncertainty.skewness import Skewness, skewed_quantile
@@ -43,13 +44,15 @@ class WeightDraws(NamedTuple):
 class Mixture:
     """The `nodes`' Gaussians by their shares. `densities` has each averaged scale, by its number.
 
-    The corrections have replaced the `whitened` deviations z by `stretch` · z.
+    The corrections have replaced the `whitened` deviations z by `stretch` · z. The `levels` of an
+    eliminated block have corrections of their own.
     """
 
     nodes: Sequence[Node]
     densities: Mapping[int, ScaleDensity] = field(default_factory=dict)
     skewness: Skewness | None = None
     stretch: np.ndarray | None = None
+    levels: LevelShapes | None = None
 
     def corrected(
         self, mode: Posterior, X: Rows, fit: EPFit, squares: np.ndarray | None = None
@@ -65,13 +68,14 @@ class Mixture:
         if squares is not None:
             sandwich = sandwich_stretch(whitened, X, fit, squares)
             stretch = sandwich if stretch is None else stretch @ sandwich
-        if stretch is None:
-            return self
-        nodes = [
-            node._replace(posterior=whitened.stretched(node.posterior, stretch))
-            for node in self.nodes
-        ]
-        return replace(self, nodes=nodes, skewness=skewness, stretch=stretch)
+        levels = LevelShapes.of(mode, X, fit)
+        nodes = []
+        for node in self.nodes:
+            posterior = node.posterior
+            if stretch is not None:
+                posterior = whitened.stretched(posterior, stretch)
+            nodes.append(node._replace(posterior=levels.moved(posterior) if levels else posterior))
+        return replace(self, nodes=nodes, skewness=skewness, stretch=stretch, levels=levels)
 
     @cached_property
     def shares(self) -> np.ndarray:
@@ -124,9 +128,10 @@ class Mixture:
             quantiles = mean + z * sd
             if len(parts) > 1:
                 quantiles = self._solved(quantiles, z, means, np.sqrt(variances) + 1e-150)
+            cumulant = self.levels.of_scores(X, contrast) if self.levels else np.zeros(len(sd))
             if self.skewness and self.stretch is not None:
-                skewness = self.skewness.of_scores(X, contrast, self.stretch) / (sd**3 + 1e-300)
-                quantiles += sd * (skewed_quantile(z, skewness) - z)
+                cumulant += self.skewness.of_scores(X, contrast, self.stretch)
+            quantiles += sd * (skewed_quantile(z, cumulant / (sd**3 + 1e-300)) - z)
             found.append(Marginal(mean, sd, quantiles))
         return found
 
@@ -138,7 +143,10 @@ class Mixture:
         for number in np.unique(chosen).tolist():
             node = self.nodes[number]
             own = np.flatnonzero(chosen == number)
-            weights[own] = node.posterior.draws(rng, len(own))
+            drawn = node.posterior.draws(rng, len(own))
+            if self.levels:
+                drawn[:, 0, self.levels.places] = self.levels.skewed(node.posterior, drawn)
+            weights[own] = drawn
             scales[own] = node.scales
             for j, density in self.densities.items():
                 lower, upper = node.strata[:, j]

@@ -110,7 +110,7 @@ def _grid(
     """Equal steps in scale j, each way from the mode, until the density has fallen away."""
     curvature = mode.information[j] + hyperprior.log_sd**-2
     step = min(STEP / np.sqrt(curvature), LONGEST_STEP)
-    groups = Groups.of(evidence, j)
+    groups = Groups.of(evidence.X[:, np.flatnonzero(evidence.scale == j)], evidence.labels.n_scores)
 
     def point(found: ScaledFit) -> _GridPoint:
         log_scale = found.log_scales[j]
