@@ -131,7 +131,7 @@ def _stream_report(
     return Report(table_of(rows, "update"), covered, tuple(hints), idata, {None: kept.marginals})
 
 
-def _in_arviz(target: Target, found: list[Draws], rng: np.random.Generator) -> InferenceData:
+def _in_arviz(target: Target, found: list[Draws], rng: np.random.Generator) -> InferenceData | None:
     """NUTS's own draws. Classes that had different rows' margins sampled share no axis for γ."""
     if not found:
         return None

@@ -137,13 +137,12 @@ def _draw_margins(ax: Axes, records: Sequence[Factors], score: int) -> None:
         alpha = each.alpha[score]
         gamma = margin.posterior(alpha)
         x = each.batch + 0.8 * ((each.labelled + 0.5) / max(each.n_labelled, 1) - 0.5)
-        rows.append([x, alpha, margin.mean(alpha), *(gamma.ppf(level) for level in ONE_SD)])
+        rows.append(np.vstack([x, alpha, margin.mean(alpha), *map(gamma.ppf, ONE_SD)]))
     batch, prior_mean, prior_low, prior_high = np.transpose(priors)
     x, alpha, mean, low, high = np.concatenate(rows, axis=1)
     support = alpha > 0
 
-    band = {"color": GREY, "alpha": 0.2, "label": "prior"}
-    ax.bar(batch, prior_high - prior_low, 0.9, prior_low, **band)
+    ax.bar(batch, prior_high - prior_low, 0.9, prior_low, color=GREY, alpha=0.2, label="prior")
     ax.hlines(prior_mean, batch - 0.45, batch + 0.45, color=GREY, lw=0.6)
     ax.vlines(x[support], low[support], high[support], color=VERMILION, lw=0.6, alpha=0.3)
     ax.plot(x[~support], mean[~support], ".", color=GREY, ms=3, label="α = 0: as the prior")
