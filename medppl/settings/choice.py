@@ -67,14 +67,18 @@ def choose_prior(
 
     labelled = sample.columns[spread_out(len(sample))[: max(2 * options.max_rank, GRAPH_ROWS)]]
     judged = sample.judged(int(np.clip(len(sample) // 5, JUDGED_ROWS, 2 * JUDGED_ROWS)))
+    evidence = None
     if needs_basis:
         typical = stack([labelled[:JUDGED_ROWS], unlabelled[:JUDGED_ROWS]])
         choice, evidence = _curved(terms, sample, judged, typical, given, options)
     else:
-        choice, evidence = _linear(terms, sample, given, options, guess), None
-    (features, prior, start), found, joined = choice, None, labelled[:0]
+        choice = _linear(terms, sample, given, options, guess)
+    features, prior, start = choice
+    found = None
+    joined = labelled[:0]
     if options.beta:
-        found, joined = Smoothing("L", options.beta), graph_rows(labelled, unlabelled)
+        found = Smoothing("L", options.beta)
+        joined = graph_rows(labelled, unlabelled)
     elif may_smooth:
         own = labelled if needs_basis else judged.columns
         most = min(GRAPH_ROWS, options.max_rank) if needs_basis else GRAPH_ROWS
@@ -154,9 +158,8 @@ def _extrapolated(
         for block in row_blocks(len(sample), len(alpha)):
             mean[block] = kernel.times(sample.columns[block], evidence.sample.columns, alpha)
         mean += intercept_sd**2 * alpha.sum(axis=0)
-    return Start.at(
-        ScoreMoments(mean, np.full(mean.shape, np.median(cavity.variance) / 2)), sample.labels
-    )
+    variance = np.full(mean.shape, np.median(cavity.variance) / 2)
+    return Start.at(ScoreMoments(mean, variance), sample.labels)
 
 
 def _narrowed(features: FeatureMap, options: Options) -> FeatureMap:
@@ -177,7 +180,8 @@ def _smoothing(
     choice: Choice, smoothed: FeatureMap, evidence: Evidence, X: Rows, options: Options
 ) -> Smoothing | None:
     """The best smoothing of these features along a graph of the rows X, if it beats the choice."""
-    judged, sd = evidence.sample.columns, choice.prior.sd
+    judged = evidence.sample.columns
+    sd = choice.prior.sd
 
     def gram(features: FeatureMap, rows: Rows) -> np.ndarray:
         values = features.of_encoded(rows)[:, :-1] * sd[:-1]
