@@ -109,6 +109,16 @@ def test_a_pipeline_is_drawn_in_the_raw_columns(ward):
         plots.boundary(model, X, columns=["site", "age"])
 
 
+def test_a_pipeline_of_polars_expressions_is_given_polars(ward):
+    X = pl.from_pandas(ward[0])
+    logs = FunctionTransformer(lambda table: table.select(pl.col("age").log()))
+    model = make_pipeline(logs, medppl.BayesianSVC()).fit(X, ward[1])
+    age, curve = drawn(plots.risk, model, X, "age").lines[0].get_data()
+    assert_allclose(curve, model.predict_proba(pl.DataFrame({"age": age}))[:, 1])
+    change = medppl.contrast(model, X, "age", [age[0], age[-1]])
+    assert change["mean"].item() == pytest.approx(curve[-1] - curve[0], abs=0.003)
+
+
 def test_the_forest_shows_the_summary(ward):
     clf = medppl.BayesianSVC().fit(*ward)
     ax = drawn(plots.effects, clf, ["age", "site[c]", "dose"], per={"age": 10}, level=0.9)

@@ -87,7 +87,9 @@ def effects(
     events = [class_name(state.classes[code]) for code in contrasts.events]
     ax = _forest(values, ticks, title, events, 0.0, ax)
     what = events[0] if len(events) == 1 else "each class"
-    text = f"change in the log odds of {what} against {class_name(state.classes[contrasts.reference])}"
+    text = (
+        f"change in the log odds of {what} against {class_name(state.classes[contrasts.reference])}"
+    )
     notes = [interval_name(level)] if np.isfinite(values[..., 1]).any() else []
     notes += _references(state, names[rows])
     ax.set_xlabel(f"{text}\n{fill('; '.join(notes), LINE_WIDTH)}".strip())

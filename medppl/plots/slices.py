@@ -26,12 +26,15 @@ TIMES = ("datetime64", "datetime", "date", "timedelta64", "timedelta")
 
 @dataclass(frozen=True)
 class Slices:
-    """`frame` holds the `rows` of a table of `n_rows`: all, or of a sparse one a sample."""
+    """`frame` holds the `rows` of a table of `n_rows`: all, or of a sparse one a sample.
+
+    `kind` is the type in which the model is given rows, since a Pipeline may need X's own.
+    """
 
     frame: pd.DataFrame
     rows: np.ndarray
     n_rows: int
-    is_named: bool
+    kind: type
 
     @classmethod
     def of(cls, X: Any) -> Slices:
@@ -45,16 +48,17 @@ class Slices:
             rows = sample(n_rows)
             X = X[rows].toarray()
         if isinstance(X, np.ndarray):
-            return cls(pd.DataFrame(X), rows, n_rows, is_named=False)
-        if not isinstance(X, pd.DataFrame):
-            X = pd.DataFrame(dict(zip(X.columns, opened(X)[1], strict=True)))
-        return cls(X, rows, n_rows, is_named=True)
+            return cls(pd.DataFrame(X), rows, n_rows, np.ndarray)
+        if isinstance(X, pd.DataFrame):
+            return cls(X, rows, n_rows, pd.DataFrame)
+        frame = pd.DataFrame(dict(zip(X.columns, opened(X)[1], strict=True)))
+        return cls(frame, rows, n_rows, type(X))
 
     def position(self, column: Any) -> int:
         return position(column, self.frame.columns.tolist())
 
     def title(self, j: int) -> str:
-        return literal(self.frame.columns[j]) if self.is_named else f"column {j}"
+        return f"column {j}" if self.kind is np.ndarray else literal(self.frame.columns[j])
 
     def holds(self, j: int, kinds: tuple[str, ...]) -> bool:
         """Whether column j is of NUMBERS or of TIMES."""
@@ -72,11 +76,16 @@ class Slices:
         return self.changed(typical.iloc[np.zeros(count, dtype=int)], values)
 
     def changed(self, rows: pd.DataFrame, values: Mapping[int, Any]) -> Any:
-        """The rows with these values, and without names if X had none."""
+        """The rows with these values, in a table of X's kind."""
         rows = rows.reset_index(drop=True)
         for j, value in values.items():
             rows.isetitem(j, value)
-        return rows if self.is_named else rows.to_numpy()
+        if self.kind is np.ndarray:
+            return rows.to_numpy()
+        if self.kind is pd.DataFrame:
+            return rows
+        cells = rows.astype(object).where(rows.notna(), None)
+        return self.kind(cells.to_dict("list"), strict=False)  # Polars, without need of pyarrow
 
     def free_pooled_columns(self, model: Any, fixed: Mapping[int, Any]) -> list[int]:
         """The classifier's pooled columns that these values of X's columns leave open.

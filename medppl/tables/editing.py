@@ -49,7 +49,7 @@ def cells_of(X: Any, j: int) -> pd.Series:
         cells = X.iloc[:, j].reset_index(drop=True)
     else:
         table = opened(X[:, [j]])[1]
-        table = table.toarray() if sparse.issparse(table) else table
+        table = table.toarray() if isinstance(table, sparse.csr_array) else table
         cells = pd.Series(table[0] if isinstance(table, list) else table[:, 0], name=name)
     cells = cells.infer_objects()
     if cells.dtype.kind in "biufmM":
@@ -85,7 +85,7 @@ def repeated(X: Any, j: int, values: Sequence[Any]) -> Any:
 
     old = X.to_series(j)
     new = type(old)(old.name, list(values), strict=False)
-    if old.dtype.is_temporal() or (new.dtype.is_integer() and old.dtype.is_numeric()):
+    if old.dtype.is_temporal():
         new = new.cast(old.dtype)
     elif type(old.dtype).__name__ in ("Enum", "Categorical"):
         cast = new.cast(old.dtype, strict=False)
