@@ -77,6 +77,14 @@ class Evidence:
         """A twentieth of a percent of a nat for each row and score, which EP cannot resolve."""
         return max(len(self.sample) * self.sample.n_scores / 2000, 0.1)
 
+    @property
+    def resolution(self) -> float:
+        """The least difference between two modes' heights that means anything.
+
+        Past two classes the values are rough, and each mode is found only to `least_gain`.
+        """
+        return 2 * self.least_gain if self.sample.labels.likelihood.ties_scores else 0.0
+
     def maximised(
         self,
         gram_at: Callable[[np.ndarray], Gram],

@@ -137,7 +137,7 @@ def choose_smoothing(
 
     strong = max(tried(name, STRENGTHS[0]) for name in graphs)
     height, best = max(strong, tried(strong[1].graph, STRENGTHS[1]))
-    return best if height > bar else None
+    return best if height > bar + evidence.resolution else None
 
 
 def _root_of(graph: str, X: Rows, n_neighbors: int) -> sparse.csr_array:
