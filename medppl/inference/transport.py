@@ -83,7 +83,9 @@ class Transport(NamedTuple):
         for block in filter(None, (others, levels)):
             information = 2 * np.sum((1 - block.variance_left) ** 2, axis=0)
             precision += np.bincount(block.index + 1, information, len(precision) + 1)[1:]
-        log_sds = np.minimum(precision**-0.5, WIDEST_LOG_SD)
+        # With many levels the scales mix slowest, and short steps leave room to move them further.
+        stride = 1.5 if levels else 1.0
+        log_sds = np.minimum(stride * precision**-0.5, WIDEST_LOG_SD)
         log_scales = np.log(hierarchy.chosen)
         return cls(log_scales, log_sds, rotation, others, axes, levels, coupling, order)
 

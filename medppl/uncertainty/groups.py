@@ -65,15 +65,13 @@ class Groups:
 class LevelShapes:
     """The eliminated intercepts at `places`, given the other weights, where EP has them N(0, 1).
 
-    In truth they have this `mean`, `variance` and `skewness`. `cumulant` is their third cumulant in
-    the weights' own units.
+    In truth they have this `mean`, `variance` and `skewness`.
     """
 
     places: np.ndarray
     mean: np.ndarray
     variance: np.ndarray
     skewness: np.ndarray
-    cumulant: np.ndarray
 
     @classmethod
     def of(cls, posterior: Posterior, X: Rows, fit: EPFit) -> LevelShapes | None:
@@ -90,7 +88,7 @@ class LevelShapes:
         centred = NODES - mean[:, None]
         variance = np.vecdot(masses, centred**2)
         third = np.vecdot(masses, centred * centred**2)
-        return cls(places, mean, variance, third / variance**1.5, third * level_variance**1.5)
+        return cls(places, mean, variance, third / variance**1.5)
 
     def moved(self, posterior: object) -> Grouped:
         """A posterior of the same weights, with the levels' means and variances."""
@@ -104,9 +102,10 @@ class LevelShapes:
             conditional=posterior.conditional + (self.variance - 1)[:, None, None] * outer,
         )
 
-    def of_scores(self, X: Rows, contrast: np.ndarray) -> np.ndarray:
-        """What the levels add to the third cumulant of a contrast of each row's score."""
-        return contrast.item() ** 3 * (sparse.csr_array(X)[:, self.places].power(3) @ self.cumulant)
+    def cumulants(self, posterior: object) -> np.ndarray:
+        """The intercepts' third cumulants, in a `posterior` that has been `moved`."""
+        assert isinstance(posterior, Grouped)
+        return self.skewness * posterior.conditional[:, 0, 0] ** 1.5
 
     def skewed(self, posterior: object, weights: np.ndarray) -> np.ndarray:
         """The intercepts (draw, level) of these draws from the `posterior`, with their skewness."""

@@ -128,7 +128,7 @@ class Mixture:
             quantiles = mean + z * sd
             if len(parts) > 1:
                 quantiles = self._solved(quantiles, z, means, np.sqrt(variances) + 1e-150)
-            cumulant = self.levels.of_scores(X, contrast) if self.levels else np.zeros(len(sd))
+            cumulant = contrast[0] ** 3 * self._level_cumulants(X)
             if self.skewness and self.stretch is not None:
                 cumulant += self.skewness.of_scores(X, contrast, self.stretch)
             quantiles += sd * (skewed_quantile(z, cumulant / (sd**3 + 1e-300)) - z)
@@ -155,6 +155,13 @@ class Mixture:
             means = np.array([node.posterior.mean for node in self.nodes])[chosen]
             weights = means + self.skewness.skewed(weights - means, self.stretch)
         return WeightDraws(weights, scales)
+
+    def _level_cumulants(self, X: Rows) -> np.ndarray:
+        """What the eliminated levels add to the third cumulant of each row's score."""
+        if not self.levels:
+            return np.zeros(X.shape[0])
+        cumulants = self.shares @ [self.levels.cumulants(node.posterior) for node in self.nodes]
+        return X[:, self.levels.places] ** 3 @ cumulants
 
     def _by_node(self, X: Rows, missed: Missed | None) -> list[ScoreMoments]:
         parts = []
