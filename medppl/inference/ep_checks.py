@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
-from scipy.special import ndtri
 
 from medppl.estimators.effects import ClassContrasts
 from medppl.features.kernels import Rows, stack
@@ -24,6 +23,7 @@ COMPARED_ROWS = 50
 COMPARED_LEVELS = 200  # of the pooled levels, and of a basis's weights
 COMPARED_EFFECTS = 1_000
 ENDS = [0.025, 0.975]
+WINDOW = np.array([-0.015, 0, 0.015])  # the levels about an end that give the density there
 
 
 class _Quantities(NamedTuple):
@@ -86,19 +86,17 @@ def findings(
 
 
 def _ends(labels: list[str], values: np.ndarray, ends: np.ndarray) -> Gaps:
-    """Φ⁻¹ of the mass below each claimed end, less what it should be: about the gap in sds.
+    """The draws' quantiles less the claimed `ends`.
 
-    Its error is that of the mass below the draws' own quantile, which holds if the claim does.
+    A quantile's error is that of the mass below it, over the density there.
     """
     found = []
-    least = 1 / values[..., 0].size
     for name, level, end in zip(("lower", "upper"), ENDS, ends, strict=True):
         at = [f"{label}, {name} end" for label in labels]
-        mass = np.mean(values < end, axis=(0, 1)).clip(least, 1 - least)
-        below = comparisons.means(at, 1.0 * (values < np.quantile(values, level, axis=(0, 1))))
-        z = ndtri(level)
-        density = np.exp(-(z**2) / 2) / np.sqrt(2 * np.pi)
-        found.append(Gaps(at, ndtri(mass) - z, below.errors / density, below.batches))
+        before, quantile, after = np.quantile(values, level + WINDOW, axis=(0, 1))
+        mass = comparisons.means(at, 1.0 * (values < quantile))
+        errors = mass.errors * (after - before) / np.ptp(WINDOW)
+        found.append(Gaps(at, quantile - end, errors, mass.batches))
     return found[0] + found[1]
 
 
