@@ -65,7 +65,7 @@ class Skewness:
 
     def of_scores(self, X: Rows, contrast: np.ndarray, stretch: np.ndarray) -> np.ndarray:
         """The third cumulant of a contrast of each row's scores, once z has had its `stretch`."""
-        directions = self.directions @ stretch.T
+        directions = self._held_directions @ stretch.T
         cumulants = np.empty(X.shape[0])
         for block in row_blocks(X.shape[0], max(self.directions.shape)):
             rows = X[block]
@@ -80,13 +80,23 @@ class Skewness:
             return deviations
         root = self.whitened.root @ stretch
         z = np.linalg.solve(root, deviations.reshape(len(deviations), -1).T).T
-        squares = (z @ self.directions.T) ** 2
+        squares = (z @ self._held_directions.T) ** 2
         squares -= squares.mean(axis=0)
-        change = (squares * self.skewness / 6) @ self.directions
+        change = (squares * self.skewness / 6) @ self._held_directions
         # The change adds variance of its own, which `stretch` has counted already.
         added = change.T @ change / len(z)
         z = (z + change) @ np.linalg.inv(symmetric_root(np.eye(len(root)) + added, 1, np.inf))
         return (z @ root.T).reshape(deviations.shape)
+
+    @cached_property
+    def _held_directions(self) -> np.ndarray:
+        """The directions, shrunk along any axis where the size of T passes 1.
+
+        T grows without bound as labels pile up on one side. But at most they cut the normal prior
+        in half, and a half-normal's skewness is 1.
+        """
+        squared_sizes, axes = np.linalg.eigh(self._all_pairs)
+        return self.directions @ (axes * np.maximum(squared_sizes, 1) ** (-1 / 6)) @ axes.T
 
     @cached_property
     def _all_pairs(self) -> np.ndarray:
