@@ -1,3 +1,8 @@
+import os
+
+# Each worker has a core, and BLAS threads would only fight over them.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 import matplotlib as mpl
 import numpy as np
 import pytest
