@@ -121,7 +121,7 @@ def test_a_wrong_preconditioner_leaves_the_target_alone(rng):
     state = medppl.BayesianSVC().fit(*clinics(rng, sd=0)).state_
     (problem,) = Problem.each(state)
     problem = problem._replace(weights=0 * problem.weights)
-    is_pooled = problem.hierarchy.index >= 0
+    is_pooled = problem.hierarchy.scale_of >= 0
     mean = np.where(is_pooled, 0, problem.prior_sd)[None]
     guess = FullCovariance(mean, np.diag(problem.prior_sd * np.where(is_pooled, 0.999, 0.7)))
     sites = nuts_draws(problem, guess, Run(2000, 200, 4), rng).sites

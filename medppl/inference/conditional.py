@@ -149,7 +149,7 @@ def _sandwiched(weights: np.ndarray, review: Review) -> np.ndarray:
         robust = review.uncertainty
     except NoUncertaintyError:  # nor has `summary` any sd to agree with
         return weights
-    node = robust.shares.argmax()
+    node = int(robust.shares.argmax())
     model = review.model_uncertainty.nodes[node].posterior
     sandwich = robust.nodes[node].posterior
     deviations = weights - weights.mean(axis=(0, 1))

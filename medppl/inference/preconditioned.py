@@ -146,9 +146,9 @@ class _TransportPotential:
         arguments, transport = data
         weights, scales, log_jacobian = transport(z)
         if "scales" in arguments:
-            index = arguments["scales"].index
-            weights /= jnp.append(scales, 1.0)[index]
-            log_jacobian -= len(weights) * jnp.append(jnp.log(scales), 0.0)[index].sum()
+            scale_of = arguments["scales"].scale_of
+            weights /= jnp.append(scales, 1.0)[scale_of]
+            log_jacobian -= len(weights) * jnp.append(jnp.log(scales), 0.0)[scale_of].sum()
         return -(_log_joint(self.model, arguments, weights, scales) + log_jacobian)
 
 

@@ -69,7 +69,7 @@ def log_prior(problem: Problem, sites: Sites, effects: sparse.csr_array) -> Site
     weights = sites["weights"]
     hierarchy = problem.hierarchy
     each = norm.logpdf(weights, problem.prior_mean, problem.prior_sd).sum(axis=2)
-    each[..., hierarchy.index >= 0] = 0
+    each[..., hierarchy.scale_of >= 0] = 0
     shares = abs(effects) / np.maximum(abs(effects).sum(axis=0), 1e-300)
     by_effect = each.reshape(-1, each.shape[-1])[:, :-1] @ shares.T
     found = {"theta": by_effect.reshape(*each.shape[:2], -1), "b": each[..., -1]}

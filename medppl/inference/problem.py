@@ -24,24 +24,24 @@ from medppl.uncertainty.mixture import WeightDraws
 class Hierarchy(NamedTuple):
     """The terms' scales that are averaged over, by their `numbers` among all scales.
 
-    `index` is the position in `numbers` of each weight's scale, or −1. `chosen` has the values that
-    the fit chose, at which the weights' prior sds are given.
+    `scale_of` is the position in `numbers` of each weight's scale, or −1. `chosen` has the values
+    that the fit chose, at which the weights' prior sds are given.
     """
 
     numbers: np.ndarray
     hyperpriors: list[Hyperprior]
     chosen: np.ndarray
-    index: np.ndarray
+    scale_of: np.ndarray
 
     @classmethod
     def of(cls, state: Conditioned) -> Hierarchy:
         hyperpriors = state.review.hyperpriors
         numbers = np.flatnonzero([each.log_sd for each in hyperpriors])
-        index = np.full(state.features.rank + 1, -1)
+        scale_of = np.full(state.features.rank + 1, -1)
         for position, number in enumerate(numbers):
-            index[state.inputs.weight_prior(state.features.terms).scale == number] = position
+            scale_of[state.inputs.weight_prior(state.features.terms).scale == number] = position
         own = [hyperpriors[number] for number in numbers]
-        return cls(numbers, own, state.features.scales[numbers], index)
+        return cls(numbers, own, state.features.scales[numbers], scale_of)
 
     @property
     def log_medians(self) -> np.ndarray:
@@ -53,7 +53,7 @@ class Hierarchy(NamedTuple):
 
     def by_weight(self, values: np.ndarray) -> np.ndarray:
         """From a value for each scale, on the last axis, to one for each weight. The rest get 1."""
-        return np.insert(values, len(self.numbers), 1.0, axis=-1)[..., self.index]
+        return np.insert(values, len(self.numbers), 1.0, axis=-1)[..., self.scale_of]
 
 
 class Problem(NamedTuple):
@@ -151,7 +151,7 @@ class Problem(NamedTuple):
             arguments["theta_prior"] = dist.Normal(mean, sd).to_event()
             if hierarchy.hyperpriors:
                 prior = dist.LogNormal(hierarchy.log_medians, hierarchy.log_sds).to_event()
-                arguments["scales"] = Scales(prior, hierarchy.index[columns])
+                arguments["scales"] = Scales(prior, hierarchy.scale_of[columns])
         return jax.device_get(arguments)
 
     def priors(self) -> dict[str, Any]:

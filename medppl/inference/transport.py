@@ -27,19 +27,19 @@ WIDEST_LOG_SD = 0.5  # a log scale's density can be flat on one side and steep o
 class Block(NamedTuple):
     """Coordinates `mean` + `root` · z at the scales s₀, with r in `variance_left`.
 
-    The first axis counts independent copies. `index` is each coordinate's scale, or −1.
+    The first axis counts independent copies. `scale_of` is each coordinate's scale, or −1.
     """
 
     mean: np.ndarray
     root: np.ndarray
     variance_left: np.ndarray
-    index: np.ndarray
+    scale_of: np.ndarray
 
     def moved(
         self, z: jax.Array, ratios: jax.Array, shift: jax.Array | float = 0.0
     ) -> tuple[jax.Array, jax.Array]:
         """The coordinates where s₀²/s² is `ratios`, and the log Jacobian. `shift` moves `mean`."""
-        rho = 1 / (1 + self.variance_left * (jnp.append(ratios, 1.0)[self.index] - 1))
+        rho = 1 / (1 + self.variance_left * (jnp.append(ratios, 1.0)[self.scale_of] - 1))
         deviation = jnp.sum(self.root * z.reshape(self.mean.shape)[:, None], axis=-1)
         return rho * (self.mean + shift) + jnp.sqrt(rho) * deviation, jnp.log(rho).sum() / 2
 
@@ -74,15 +74,17 @@ class Transport(NamedTuple):
         if isinstance(posterior, Grouped):
             columns = posterior.other_columns
             dense = posterior.others
-            levels, coupling = _levels(posterior, rotation, prior_variance, hierarchy.index)
+            levels, coupling = _levels(posterior, rotation, prior_variance, hierarchy.scale_of)
             order = np.argsort(np.append(columns, posterior.groups))
-        others, axes = _others(dense, rotation, prior_variance[columns], hierarchy.index[columns])
+        others, axes = _others(
+            dense, rotation, prior_variance[columns], hierarchy.scale_of[columns]
+        )
 
         # The Fisher information in a log scale is 2 Σ (1 − r)², over its weights.
         precision = hierarchy.log_sds**-2.0
         for block in filter(None, (others, levels)):
             information = 2 * np.sum((1 - block.variance_left) ** 2, axis=0)
-            precision += np.bincount(block.index + 1, information, len(precision) + 1)[1:]
+            precision += np.bincount(block.scale_of + 1, information, len(precision) + 1)[1:]
         # With many levels the scales mix slowest, and short steps leave room to move them further.
         stride = 1.5 if levels else 1.0
         log_sds = np.minimum(stride * precision**-0.5, WIDEST_LOG_SD)
@@ -142,7 +144,7 @@ def _covariances(posterior: Posterior, rotation: np.ndarray, prior: np.ndarray) 
 
 
 def _others(
-    posterior: Posterior, rotation: np.ndarray, prior_variance: np.ndarray, index: np.ndarray
+    posterior: Posterior, rotation: np.ndarray, prior_variance: np.ndarray, scale_of: np.ndarray
 ) -> tuple[Block, np.ndarray]:
     """The block of a dense posterior, and its axes.
 
@@ -150,11 +152,11 @@ def _others(
     without a scale are measured from their regression on the rest, and so follow them.
     """
     covariance = _covariances(posterior, rotation, prior_variance)
-    scaled = np.flatnonzero(index >= 0)
-    unscaled = np.flatnonzero(index < 0)
-    readers = np.tile(np.eye(len(index)), (len(rotation), 1, 1))
-    for position in np.unique(index[scaled]):
-        own = np.flatnonzero(index == position)
+    scaled = np.flatnonzero(scale_of >= 0)
+    unscaled = np.flatnonzero(scale_of < 0)
+    readers = np.tile(np.eye(len(scale_of)), (len(rotation), 1, 1))
+    for position in np.unique(scale_of[scaled]):
+        own = np.flatnonzero(scale_of == position)
         principal = np.linalg.eigh(covariance[:, own[:, None], own]).eigenvectors
         readers[:, own[:, None], own] = principal.mT
     among_scaled = covariance[:, scaled[:, None], scaled]
@@ -162,24 +164,26 @@ def _others(
     readers[:, unscaled[:, None], scaled] = -regression.mT
 
     mean = np.matvec(readers, rotation @ posterior.mean)
-    block = _block(mean, readers @ covariance @ readers.mT, prior_variance, index)
+    block = _block(mean, readers @ covariance @ readers.mT, prior_variance, scale_of)
     return block, np.linalg.inv(readers)
 
 
 def _levels(
-    posterior: Grouped, rotation: np.ndarray, prior_variance: np.ndarray, index: np.ndarray
+    posterior: Grouped, rotation: np.ndarray, prior_variance: np.ndarray, scale_of: np.ndarray
 ) -> tuple[Block, np.ndarray]:
     """The block of the levels given the other weights, and the coupling with those."""
     turn = np.kron(rotation, np.eye(posterior.groups.shape[1]))
     places = np.tile(posterior.groups, len(rotation))
     covariance = turn @ posterior.conditional @ turn.T
-    block = _block(posterior.offset @ turn.T, covariance, prior_variance[places], index[places[0]])
+    block = _block(
+        posterior.offset @ turn.T, covariance, prior_variance[places], scale_of[places[0]]
+    )
     coupling = turn @ posterior.coupling
     return block, coupling.reshape(-1, coupling.shape[-1])
 
 
 def _block(
-    mean: np.ndarray, covariance: np.ndarray, prior_variance: np.ndarray, index: np.ndarray
+    mean: np.ndarray, covariance: np.ndarray, prior_variance: np.ndarray, scale_of: np.ndarray
 ) -> Block:
     variance_left = np.minimum(np.linalg.diagonal(covariance) / prior_variance, 1)
-    return Block(mean, np.linalg.cholesky(covariance), variance_left, index)
+    return Block(mean, np.linalg.cholesky(covariance), variance_left, scale_of)

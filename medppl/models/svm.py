@@ -26,14 +26,14 @@ from medppl.models.factors import check_shapes, factor, signs
 
 
 class Scales(NamedTuple):
-    """A vector s ~ `prior`. Entry j of θ is s[`index`_j] times a draw from `theta_prior`.
+    """A vector s ~ `prior`. Entry j of θ is a draw from `theta_prior` times s[`scale_of`_j].
 
-    An index of −1 leaves an entry unscaled. The sites are "scale" and "unscaled_theta": this is the
+    Where that is −1 it is left unscaled. The sites are "scale" and "unscaled_theta": this is the
     non-centred form, which spares NUTS a funnel (Papaspiliopoulos, Roberts and Sköld, 2007).
     """
 
     prior: dist.Distribution
-    index: Any
+    scale_of: Any
 
 
 def logistic_model(
@@ -101,8 +101,9 @@ def svm_model(
     b = _intercept(b_prior, b_slope, theta)
     scores = X @ theta + b
     y = signs(y)
-    hinge = Hinge(C * jnp.max(jnp.abs(y), initial=1))  # NaN if a traced label was not ±1
-    _observe(hinge.distribution(scores[:, None]), y, weights, infer={"is_auxiliary": True})
+    sharpness: Any = C * jnp.max(jnp.abs(y), initial=1)  # NaN if a traced label was not ±1
+    hinge = Hinge(sharpness).distribution(scores[:, None])
+    _observe(hinge, y, weights, infer={"is_auxiliary": True})
     _tilt(scores, tilt)
     return theta, b
 
@@ -114,7 +115,7 @@ def _theta(prior: dist.Distribution, scales: Scales | None, M: Array | None, bet
     else:
         scale: Any = numpyro.sample("scale", scales.prior)
         unscaled = numpyro.sample("unscaled_theta", prior)
-        theta = numpyro.deterministic("theta", jnp.append(scale, 1.0)[scales.index] * unscaled)
+        theta = numpyro.deterministic("theta", jnp.append(scale, 1.0)[scales.scale_of] * unscaled)
     factor("smoothness", 0.0 if M is None else -beta * jnp.sum(theta * (theta @ M)))
     return theta
 
