@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import warnings
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -103,7 +104,7 @@ def curves():
         results = []
         for train, test in StratifiedKFold(5, shuffle=True, random_state=0).split(X, y):
             clf = medppl.BayesianSVC(smooth=smooth, progress=False)
-            seconds, _ = typical(lambda c=clf, t=train: c.fit(X.iloc[t], y[t]), budget=0.3)
+            seconds, _ = typical(partial(clf.fit, X.iloc[train], y[train]), budget=0.3)
             ours = seconds, log_loss(y[test], clf.predict_proba(X.iloc[test]))
             d, new = for_mgcv(X.iloc[train], X.iloc[test])
             terms = [f"s({c}, k = {min(10, d[c].nunique())})" if c in smooth else c for c in d]

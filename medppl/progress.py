@@ -35,7 +35,8 @@ def watched(enabled: bool) -> Iterator[None]:
 
 def tick(step: str) -> None:
     """Count one step of this kind."""
-    if (watch := _current.get()) and time.monotonic() > watch.started + PATIENCE:
+    watch = _current.get()
+    if watch and time.monotonic() > watch.started + PATIENCE:
         if watch.bar is None:
             watch.bar = watch.exits.enter_context(tqdm(desc="Fitting", unit=" steps", leave=False))
         watch.bar.set_postfix_str(step, refresh=False)

@@ -16,7 +16,7 @@ from sklearn.preprocessing import StandardScaler
 import medppl
 from medppl.adaptation import adapted as adapted_module
 from medppl.adaptation.adapted import AdaptedClassifier
-from medppl.adaptation.laplace import Mode
+from medppl.adaptation.laplace import Approximation
 from medppl.adaptation.reference import ReferenceSample
 from medppl.adaptation.source import Source
 from medppl.datasets import two_gaussians
@@ -66,14 +66,14 @@ def test_it_nears_a_model_trained_on_the_targets_labels(change):
 
 
 def test_the_draws_agree_with_nuts_on_the_numpyro_model(monkeypatch):
-    sampled, proposals = [], Mode.proposals
+    sampled, proposals = [], Approximation.proposals
 
     def recorded(mode, count, *others):
         if count > 4000:
             sampled.append(mode)
         return proposals(mode, count, *others)
 
-    monkeypatch.setattr(Mode, "proposals", recorded)
+    monkeypatch.setattr(Approximation, "proposals", recorded)
     shift = two_gaussians(offset=(2, 0), balance=0.25, n_new=400)
     ours = adapted(shift, y=first(shift.y_new, 5))[1].idata["posterior"]
     arguments = sampled[0].arguments._asdict()

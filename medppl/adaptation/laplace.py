@@ -36,7 +36,7 @@ class Arguments(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Mode:
+class Approximation:
     """A peak, its rough log evidence, and the root of a covariance. JAX must be in float64."""
 
     arguments: Arguments
@@ -45,7 +45,7 @@ class Mode:
     root: np.ndarray
 
     @classmethod
-    def nearest(cls, arguments: Arguments, balance: np.ndarray) -> Mode:
+    def nearest(cls, arguments: Arguments, balance: np.ndarray) -> Approximation:
         """The mode that is uphill from this balance, with a rough diagonal covariance."""
         progress.tick("modes")
         n_classes = len(balance)
@@ -69,7 +69,7 @@ class Mode:
         """The offset, gain and balance at each point."""
         return _sites(x, self.arguments, np)
 
-    def with_curvature(self) -> Mode:
+    def with_curvature(self) -> Approximation:
         """With Laplace's covariance, by differences of the gradient, no wider than the prior."""
         on_device = _placed(self.arguments)
         steps = 1e-3 * self.root.diagonal()
@@ -80,12 +80,12 @@ class Mode:
         values, axes = np.linalg.eigh((hessian + hessian.T) / 2)
         return replace(self, root=sds[:, None] * axes / np.sqrt(np.maximum(np.abs(values), 1)))
 
-    def holds(self, other: Mode) -> bool:
+    def holds(self, other: Approximation) -> bool:
         """Whether the other peak is within two sds of this one."""
         return bool(np.linalg.norm(np.linalg.solve(self.root, other.peak - self.peak)) < 2)
 
     def proposals(
-        self, count: int, others: list[Mode], rng: np.random.Generator
+        self, count: int, others: list[Approximation], rng: np.random.Generator
     ) -> tuple[np.ndarray, np.ndarray]:
         """Points and their log importance weights, whose mean is the mode's marginal likelihood.
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from medppl.adaptation.correction import DriftDraws, Rescaling
 from medppl.adaptation.density import Units, local_calibration, score_density
-from medppl.adaptation.laplace import Arguments, Mode
+from medppl.adaptation.laplace import Approximation, Arguments
 from medppl.adaptation.movement import ColumnMoments
 from medppl.features.kernels import Rows
 from medppl.models.drift import Target, balances, drifts
@@ -41,7 +41,7 @@ class Peak(NamedTuple):
     """A mode of one reading, and the part of its log density that the model leaves out."""
 
     reading: Reading
-    mode: Mode
+    mode: Approximation
     log_prior: float
 
     @property
@@ -52,7 +52,7 @@ class Peak(NamedTuple):
     def height(self) -> float:
         return self.log_prior + self.mode.log_evidence
 
-    def rivals(self, peaks: list[Peak]) -> list[Mode]:
+    def rivals(self, peaks: list[Peak]) -> list[Approximation]:
         """The other modes of the same reading."""
         return [p.mode for p in peaks if p is not self and p.reading[:2] == self.reading[:2]]
 
@@ -152,7 +152,7 @@ class Readings:
             biases=self.units.origin - np.log(self.reference.balance),
         )
         arguments = Arguments(drift.offset, drift.gain, balance.shares, self.density, target)
-        mode = Mode.nearest(arguments, 0.999 * shares + 0.001 / len(shares))
+        mode = Approximation.nearest(arguments, 0.999 * shares + 0.001 / len(shares))
         log_prior = np.log(drift.probability * balance.probability)
         return Peak(reading, mode, log_prior + size * _log_volume(reading.scores))
 

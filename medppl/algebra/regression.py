@@ -23,7 +23,7 @@ MAX_ITERATIONS = 200
 LARGE = 200  # from this order on, a factorisation costs more than several uses of it
 
 
-class Factor(NamedTuple):
+class Factorisation(NamedTuple):
     """The diagonal of Σ, log |I + K diag τ|, a root, and two functions of columns ν.
 
     `scores` gives Σν. `coefficients` gives K⁻¹Σν among the rows, and the weights' mean among the
@@ -41,10 +41,10 @@ class Factor(NamedTuple):
         return len(self.root) >= LARGE
 
 
-type Factoriser = Callable[[np.ndarray], Factor]  # of the precisions τ
+type Factoriser = Callable[[np.ndarray], Factorisation]  # of the precisions τ
 
 
-def among_rows(gram: np.ndarray, tau: np.ndarray) -> Factor:
+def among_rows(gram: np.ndarray, tau: np.ndarray) -> Factorisation:
     """By Woodbury's identity, for K = `gram`. The root R has RRᵀ = (K + diag 1/τ)⁻¹."""
     if np.count_nonzero(tau) < 0.7 * len(tau):
         return _among_some_rows(gram, tau)
@@ -61,10 +61,10 @@ def among_rows(gram: np.ndarray, tau: np.ndarray) -> Factor:
     def scores(natural_mean: np.ndarray) -> np.ndarray:
         return gram @ coefficients(natural_mean)
 
-    return Factor(np.maximum(variance, 1e-15 * prior), log_det, root, scores, coefficients)
+    return Factorisation(np.maximum(variance, 1e-15 * prior), log_det, root, scores, coefficients)
 
 
-def _among_some_rows(gram: np.ndarray, tau: np.ndarray) -> Factor:
+def _among_some_rows(gram: np.ndarray, tau: np.ndarray) -> Factorisation:
     """`among_rows`, at no cubic cost for the rows with τ = 0. R has a column for each other one."""
     used = np.flatnonzero(tau)
     across = gram.take(used, axis=0)
@@ -81,10 +81,10 @@ def _among_some_rows(gram: np.ndarray, tau: np.ndarray) -> Factor:
         return gram @ coefficients(natural_mean)
 
     variance = np.maximum(variance, 1e-15 * gram.diagonal())
-    return Factor(variance, log_det, root, scores, coefficients)
+    return Factorisation(variance, log_det, root, scores, coefficients)
 
 
-def among_columns(X: np.ndarray, prior_root: np.ndarray, tau: np.ndarray) -> Factor:
+def among_columns(X: np.ndarray, prior_root: np.ndarray, tau: np.ndarray) -> Factorisation:
     """For f = Xθ, where θ's covariance has this root. The factor's root is θ's new one."""
     root, log_det = narrowed(prior_root, whitened_precision(weighted_gram(X, tau), prior_root))
     blocks = row_blocks(len(X), min(len(root), 256))
@@ -96,7 +96,7 @@ def among_columns(X: np.ndarray, prior_root: np.ndarray, tau: np.ndarray) -> Fac
     def scores(natural_mean: np.ndarray) -> np.ndarray:
         return X @ coefficients(natural_mean)
 
-    return Factor(variance, log_det, root, scores, coefficients)
+    return Factorisation(variance, log_det, root, scores, coefficients)
 
 
 def has_few_rows(X: np.ndarray) -> bool:

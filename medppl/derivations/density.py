@@ -23,7 +23,7 @@ MOST_PROBED = 256  # entries of one site
 MOST_VALUES = 32  # of a discrete entry that is probed at every value
 EPS = float(np.finfo(float).eps)
 
-type Target = Callable[[np.ndarray], np.ndarray]
+type LogDensity = Callable[[np.ndarray], np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class Verdict:
 
 
 @dataclass(frozen=True)
-class Problem:
+class HeldClaim:
     """A claim about some sites of a model, with the rest `held` at one value each."""
 
     joint: Joint
@@ -72,7 +72,7 @@ class Problem:
     def log_p(self, values: Sites) -> np.ndarray:
         return self.joint.log_density(as_rows(self.held) | values)
 
-    def target(self, name: str, base: Sites, mends: Mends | None = None) -> Target:
+    def target(self, name: str, base: Sites, mends: Mends | None = None) -> LogDensity:
         """The log density that the claim for one site should have, up to a constant.
 
         The sites before it are held at `base`. Those after it are integrated out, since where
@@ -114,7 +114,7 @@ def row_of(values: Sites, row: int) -> Sites:
 
 
 def density_test(
-    problem: Problem, points: Points, witness: Sites | None = None, *, is_quick: bool = False
+    problem: HeldClaim, points: Points, witness: Sites | None = None, *, is_quick: bool = False
 ) -> Verdict:
     """The test at `points`, and at probes beside the first of them and at a `witness` state.
 
@@ -148,7 +148,7 @@ def _is_stuck(points: Points, name: str) -> bool:
     return x.dtype.kind == "f" and bool(np.all(x == x[0]))
 
 
-def site_error(member: Member, target: Target, rng: np.random.Generator, count: int) -> float:
+def site_error(member: Member, target: LogDensity, rng: np.random.Generator, count: int) -> float:
     """The density test and the probes, for one site alone."""
     if not member.has_support:
         return np.inf
@@ -170,7 +170,7 @@ def odds_error(model: np.ndarray, claim: np.ndarray) -> float:
 
 
 def probe_error(
-    member: Member, target: Target, base: np.ndarray, rng: np.random.Generator
+    member: Member, target: LogDensity, base: np.ndarray, rng: np.random.Generator
 ) -> float:
     """The `odds_error` of probes that each move one entry of `base`."""
     values = probe_values(member, rng)
@@ -209,7 +209,7 @@ def probe_values(member: Member, rng: np.random.Generator) -> np.ndarray:
     return np.stack(values)
 
 
-def rounding(problem: Problem, points: Points, rivals: Iterable[Claim] = ()) -> float:
+def rounding(problem: HeldClaim, points: Points, rivals: Iterable[Claim] = ()) -> float:
     """How far rounding alone moves log p − log q at the points.
 
     It is measured by moving the points and the claim's parameters in their last places. `rivals`
@@ -240,7 +240,7 @@ def rounding(problem: Problem, points: Points, rivals: Iterable[Claim] = ()) -> 
 
 
 def _claim_rounding(
-    members: dict[str, Member], values: Sites, problem: Problem, is_chain: bool
+    members: dict[str, Member], values: Sites, problem: HeldClaim, is_chain: bool
 ) -> float:
     # A chain multiplies its float32 arrays by float64 draws, which hides what they were.
     is_single = is_chain and any(

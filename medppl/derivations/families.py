@@ -168,7 +168,7 @@ class Finite(Family):
 
 
 @dataclass(frozen=True)
-class Gaussian(Family):
+class MultivariateNormal(Family):
     """A multivariate normal. `form` is "covariance", "precision" or "cholesky"."""
 
     form: str

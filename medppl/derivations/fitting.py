@@ -9,9 +9,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from medppl.derivations.density import Target
+from medppl.derivations.density import LogDensity
 from medppl.derivations.domains import cholesky
-from medppl.derivations.families import Finite, Gaussian, Normal
+from medppl.derivations.families import Finite, MultivariateNormal, Normal
 from medppl.derivations.members import Member
 
 MOST_ENTRIES = 2000
@@ -29,12 +29,12 @@ def can_fit(member: Member) -> bool:
     """Whether the member has parameters to fit, and few enough of them."""
     if not member.parameters or math.prod(member.batch_shape) > MOST_ENTRIES:
         return False
-    if isinstance(member.family, Gaussian):
+    if isinstance(member.family, MultivariateNormal):
         return math.prod(member.shape) <= MOST_DIMENSIONS
     return len(member.real_columns()) <= MOST_PARAMETERS
 
 
-def entrywise(target: Target, base: np.ndarray, member: Member) -> Entrywise:
+def entrywise(target: LogDensity, base: np.ndarray, member: Member) -> Entrywise:
     """The target as each entry of the batch moves alone, with the others held at `base`."""
     entries = math.prod(member.batch_shape)
     held = np.reshape(base, (entries, -1))
@@ -64,7 +64,7 @@ def fitted(member: Member, target: Entrywise, rng: np.random.Generator) -> Membe
         found = member.changed(
             family.proportional_to(np.moveaxis(log_weights, 0, -1), member.parameters)
         )
-    elif isinstance(family, Gaussian):
+    elif isinstance(family, MultivariateNormal):
         found = _quadratic(member, family, target)
     elif isinstance(family, Normal):
         found = _parabola(member, target)
@@ -86,7 +86,7 @@ def _parabola(member: Member, target: Entrywise) -> Member:
     return member.changed({"loc": mean + sd * shift, "scale": sd / np.sqrt(precision)})
 
 
-def _quadratic(member: Member, family: Gaussian, target: Entrywise) -> Member:
+def _quadratic(member: Member, family: MultivariateNormal, target: Entrywise) -> Member:
     """A Gaussian's target is quadratic, so differences along its whitened axes are exact."""
     mean, lower = family.moments(member.parameters)
     mean = np.broadcast_to(mean, member.shape)

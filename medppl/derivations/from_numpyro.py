@@ -165,7 +165,7 @@ def _known(base: Any) -> tuple[Family, Parameters] | None:
     if kind is dist.MultivariateNormal:
         name = given_matrix(base)
         own = {"loc": domains.REAL_VECTOR, name: _matrix_domain(name)}
-        family = families.Gaussian(kind.__name__, own, MATRIX_FORMS[name])
+        family = families.MultivariateNormal(kind.__name__, own, MATRIX_FORMS[name])
         parameters = _read(base, family, *own)
         return family, parameters | {"loc": parameters["loc"] + np.zeros(base.event_shape)}
     if kind in (dist.Wishart, dist.InverseWishart):

@@ -40,7 +40,7 @@ def member_of(frozen: Any) -> Member | None:
     family: families.Family
     if name == "multivariate_normal":
         own = {"mean": domains.REAL_VECTOR, "cov": domains.POSITIVE_DEFINITE}
-        family = families.Gaussian(name, own, "covariance")
+        family = families.MultivariateNormal(name, own, "covariance")
         return Member(family, _read(frozen, *own), (), (frozen.dim,), 1)
     if name == "dirichlet":
         own = {"alpha": domains.POSITIVE_VECTOR}

@@ -9,7 +9,7 @@ import numpy as np
 from medppl import checks
 from medppl.derivations import claims, corrections, density, laplace, mean_field
 from medppl.derivations.claims import Claim, Points, Product
-from medppl.derivations.density import Problem, Verdict, row_of
+from medppl.derivations.density import HeldClaim, Verdict, row_of
 from medppl.derivations.joint import Joint
 from medppl.derivations.members import Member
 from medppl.inference.containers import Sites
@@ -90,18 +90,18 @@ class Case:
 
     def density_verdict(self, held: Sites) -> Verdict:
         """The density test with the other sites `held`, and on failure what is wrong."""
-        problem = Problem(self.joint, self.claim, self.rng, held)
+        problem = HeldClaim(self.joint, self.claim, self.rng, held)
         points, verdict = self._tested(problem)
         verdict = self._allowing_rounding(verdict, problem, points)
         return corrections.diagnosed(problem, points, verdict) if verdict.failed else verdict
 
-    def _tested(self, problem: Problem) -> tuple[Points, Verdict]:
+    def _tested(self, problem: HeldClaim) -> tuple[Points, Verdict]:
         is_slow = self.is_quick and not isinstance(self.claim, Product)
         points = self.claim.points(self.rng, QUICK_PASSES if is_slow else POINTS)
         return points, density.density_test(problem, points, self.witness, is_quick=self.is_quick)
 
     def _allowing_rounding(
-        self, verdict: Verdict, problem: Problem, points: Points | None = None
+        self, verdict: Verdict, problem: HeldClaim, points: Points | None = None
     ) -> Verdict:
         if verdict.passed:
             return verdict
@@ -114,7 +114,7 @@ class Case:
         held: Sites = {}
         verdict = Verdict([])
         if self.is_complete:
-            _, verdict = self._tested(Problem(self.joint, claim, self.rng))
+            _, verdict = self._tested(HeldClaim(self.joint, claim, self.rng))
         if not (verdict.rows and verdict.passed):
             tested, held = _independent(self.joint, {n: claim.members[n] for n in tested}, self.rng)
             alone = Product({name: claim.members[name] for name in tested})
@@ -126,7 +126,7 @@ class Case:
 
     def _as_mean_field(self) -> Judgement:
         factors = self._factors("mean-field")
-        problem = Problem(self.joint, Product(factors), self.rng)
+        problem = HeldClaim(self.joint, Product(factors), self.rng)
         verdict, efforts, hidden = mean_field.mean_field_test(problem, factors)
         verdict = self._allowing_rounding(verdict, problem)
         if verdict.failed:
@@ -140,7 +140,9 @@ class Case:
     def _as_laplace(self) -> Judgement:
         members = self._factors("laplace")
         verdict = laplace.laplace_test(self.joint, members)
-        verdict = self._allowing_rounding(verdict, Problem(self.joint, Product(members), self.rng))
+        verdict = self._allowing_rounding(
+            verdict, HeldClaim(self.joint, Product(members), self.rng)
+        )
         if verdict.failed:
             verdict = laplace.diagnosed(self.joint, members, verdict)
         covered = f"{', '.join(self.names)}, as a Laplace approximation, by its mode and curvature"

@@ -12,7 +12,7 @@ import numpy as np
 from medppl.derivations import corrections
 from medppl.derivations.density import Verdict, as_rows
 from medppl.derivations.domains import cholesky
-from medppl.derivations.families import Gaussian, Normal
+from medppl.derivations.families import MultivariateNormal, Normal
 from medppl.derivations.joint import Joint
 from medppl.derivations.members import Member
 from medppl.inference.containers import Sites
@@ -28,7 +28,7 @@ NEWTON_STEPS = 100
 def laplace_test(joint: Joint, members: dict[str, Member]) -> Verdict:
     """The Newton step from the claimed mean, in sds, and the worst error in a variance there."""
     for name, member in members.items():
-        if not isinstance(member.family, Gaussian | Normal):
+        if not isinstance(member.family, MultivariateNormal | Normal):
             raise ValueError(
                 f"A Laplace approximation is normal, but the claim for {name!r} is "
                 f"{member.family.name}."
@@ -62,7 +62,7 @@ def diagnosed(joint: Joint, members: dict[str, Member], verdict: Verdict) -> Ver
         block = blocks[name]
         sds = np.sqrt(np.linalg.diagonal(block)).reshape(member.shape)
         true = {location: mode[name], scale: sds}
-        if isinstance(member.family, Gaussian):
+        if isinstance(member.family, MultivariateNormal):
             true = dict(member.family.with_moments(mode[name], block))
         if np.all(np.abs(mode[name] - member.parameters[location]) <= TOLERANCE * sds):
             del true[location]
@@ -96,7 +96,7 @@ def _variance_error(member: Member, covariance: np.ndarray) -> float:
     """The largest relative error in a variance, along any direction."""
     if member.invalid:
         return np.inf
-    if isinstance(member.family, Gaussian):
+    if isinstance(member.family, MultivariateNormal):
         _, lower = member.family.moments(member.parameters)
     else:
         lower = member.parameters["scale"][..., None, None]

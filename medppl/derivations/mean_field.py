@@ -32,7 +32,7 @@ from medppl.derivations.density import (
     probe_values,
     site_error,
 )
-from medppl.derivations.families import Finite, Gaussian
+from medppl.derivations.families import Finite, MultivariateNormal
 from medppl.derivations.joint import Joint
 from medppl.derivations.members import Member
 from medppl.inference.containers import Sites
@@ -168,7 +168,7 @@ def _scores(member: Member, x: np.ndarray) -> np.ndarray:
     """Statistics of mean 0 that span each factor's scores, with axes (draw, factor, statistic)."""
     family = member.family
     entries = math.prod(member.batch_shape)
-    if isinstance(family, Gaussian):
+    if isinstance(family, MultivariateNormal):
         white, _ = family.whitened(x, member.parameters)
         i, j = np.triu_indices(white.shape[-1])
         scores = np.concatenate([white, white[..., i] * white[..., j] - (i == j)], axis=-1)

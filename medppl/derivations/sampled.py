@@ -66,7 +66,8 @@ class Sampled:
         count = sum(len(each.labels) for each in self.gaps.values())
         sizes = []
         for moment in "mean", "spread":
-            own = [self.gaps[key] for name in names if (key := f"{name} {moment}") in self.gaps]
+            keys = [f"{name} {moment}" for name in names]
+            own = [self.gaps[key] for key in keys if key in self.gaps]
             limits = [
                 (comparisons.critical(each, comparisons.LEVEL, count) + 1.645) * each.errors.max()
                 for each in own

@@ -33,7 +33,7 @@ class _Split(NamedTuple):
     place: np.ndarray
 
 
-class GroupedRows:
+class SplitRows:
     """Rows that are split once, to be fitted under many priors with the same `groups`."""
 
     def __init__(self, X: Rows, groups: np.ndarray) -> None:
@@ -215,7 +215,7 @@ class Grouped(Posterior):
         )
 
     def _split(self, X: Rows) -> _Split:
-        return X.split if isinstance(X, GroupedRows) else _split(X, self.groups)
+        return X.split if isinstance(X, SplitRows) else _split(X, self.groups)
 
     def _joined(self, others: np.ndarray, levels: np.ndarray) -> np.ndarray:
         """Values for w (..., score, weight) and for u (..., level, entry), in W's layout."""

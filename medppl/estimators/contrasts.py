@@ -9,7 +9,7 @@ from medppl import checks
 from medppl.estimators.effects import STATISTICS, ClassContrasts, Summary
 from medppl.estimators.pipelines import last_step
 from medppl.estimators.predictor import Predictor, read_weights
-from medppl.estimators.risks import Groups, average_risks
+from medppl.estimators.risks import Subgroups, average_risks
 from medppl.estimators.values import Variable
 from medppl.stream.state import State
 from medppl.tables.editing import as_table, cells_of, column_names, position, repeated
@@ -80,7 +80,7 @@ def contrast(
     # One table holds every value's rows, so that a new level has one code in all of them.
     rows = model._read(last_step(clf, repeated(X, j, values))[1])
     cells = (len(subgroups) * np.arange(len(values))[:, None] + codes).ravel()
-    groups = Groups.weighted(cells, np.tile(weights, len(values)))
+    groups = Subgroups.weighted(cells, np.tile(weights, len(values)))
     risks = average_risks(model, rows, groups, events, as_seen)
     if not np.isfinite(risks).all():
         raise ValueError("X has values so large that their scores overflow.")

@@ -43,19 +43,19 @@ POPULATION_POINTS = 256
 POPULATION = -1e100
 
 
-class Groups(NamedTuple):
+class Subgroups(NamedTuple):
     """Each row's group, numbered from 0, and its share of that group."""
 
     codes: np.ndarray
     shares: np.ndarray
 
     @classmethod
-    def weighted(cls, codes: np.ndarray, weights: np.ndarray) -> Groups:
+    def weighted(cls, codes: np.ndarray, weights: np.ndarray) -> Subgroups:
         return cls(codes, weights / np.bincount(codes, weights)[codes])
 
 
 def average_risks(
-    model: Predictor, rows: Rows, groups: Groups, events: list[int], as_seen: Rows | None = None
+    model: Predictor, rows: Rows, groups: Subgroups, events: list[int], as_seen: Rows | None = None
 ) -> np.ndarray:
     """Draws of each group's mean probability of each event, with the axes (group, event, draw).
 
@@ -103,7 +103,7 @@ class _Question:
     as_seen: Rows | None
 
     def averages(
-        self, groups: Groups, events: list[int], count: int, rng: np.random.Generator
+        self, groups: Subgroups, events: list[int], count: int, rng: np.random.Generator
     ) -> np.ndarray:
         draws = self._draws(count, rng)
         totals = np.zeros((groups.codes.max() + 1, len(events), count))

@@ -15,7 +15,7 @@ from medppl.inference.conditional import Conditional
 from medppl.inference.containers import InferenceData, Sites
 from medppl.inference.nuts import Draws, Run
 from medppl.inference.problem import Problem
-from medppl.inference.target import NewRows, Target, pooled_statistics
+from medppl.inference.target import NewRows, SamplingTarget, pooled_statistics
 from medppl.med.posterior import MEDPosterior
 from medppl.med.stream import updates_of
 from medppl.models import semi_supervised_model
@@ -68,7 +68,7 @@ def sample(
     if hasattr(posterior, "_draws"):  # an adapted classifier has a model of its own
         return posterior._draws(run, rng, var_names, X)
     updates = updates_of(posterior) if isinstance(posterior, list | tuple) else None
-    target = Target.of(updates[-1] if updates else posterior)
+    target = SamplingTarget.of(updates[-1] if updates else posterior)
     names = _kept_names(target, var_names, with_scores=X is not None)
     rows = None if X is None else target.new_rows(X)
     n_rows = len(rows.outside) if rows else 0
@@ -77,7 +77,7 @@ def sample(
     if updates:
 
         def groups_of(update: MEDPosterior, run: Run) -> dict[str, Sites]:
-            own = Target.of(update)
+            own = SamplingTarget.of(update)
             rows = None if X is None else own.new_rows(X)
             return _groups(own, _draws(own, method, prior, run, rng), names, rows, rng)
 
@@ -109,7 +109,7 @@ def sample(
 
 
 def _draws(
-    target: Target, method: str, prior: bool, run: Run, rng: np.random.Generator
+    target: SamplingTarget, method: str, prior: bool, run: Run, rng: np.random.Generator
 ) -> dict[str, list[Draws]]:
     """Each part's draws, for the "posterior" and if it is wanted the "prior"."""
     shape = (run.chains, run.draws)
@@ -123,7 +123,7 @@ def _draws(
 
 
 def _groups(
-    target: Target,
+    target: SamplingTarget,
     found: dict[str, list[Draws]],
     names: Sequence[str],
     rows: NewRows | None,
@@ -168,7 +168,7 @@ def get_model(
     clusters, or else draws their scores towards those in `reference`.
     """
     posterior, X_new = last_step(posterior, X_new)
-    target = Target.of(posterior)
+    target = SamplingTarget.of(posterior)
     if len(target.parts) > 1:
         raise ValueError("There is a model for each class. Pass one of them: clf.posterior_[k].")
     model, arguments = target.parts[0].model()
@@ -190,7 +190,7 @@ def get_model(
     return semi_supervised_model, arguments | matching
 
 
-def _kept_names(target: Target, var_names: Any, with_scores: bool) -> list[str]:
+def _kept_names(target: SamplingTarget, var_names: Any, with_scores: bool) -> list[str]:
     sites = list(target.parts[0].sites)
     if var_names is None:
         return sites
@@ -200,7 +200,7 @@ def _kept_names(target: Target, var_names: Any, with_scores: bool) -> list[str]:
     return names
 
 
-def _with_likelihood(target: Target) -> Problem:
+def _with_likelihood(target: SamplingTarget) -> Problem:
     part = target.parts[0]
     if not isinstance(part, Conditional) or not part.problem.likelihood.is_likelihood:
         raise ValueError(

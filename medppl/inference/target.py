@@ -39,7 +39,7 @@ class NewRows(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Target:
+class SamplingTarget:
     """Independent parts, each with a NumPyro model, and their classifier, if any.
 
     There is a part for each class where classes are fitted against the rest, and else just one.
@@ -49,7 +49,7 @@ class Target:
     classifier: StreamingClassifier | None = None
 
     @classmethod
-    def of(cls, model: Any) -> Target:
+    def of(cls, model: Any) -> SamplingTarget:
         match last_step(model)[0]:
             case MEDPosterior() as posterior:
                 return cls([MEDUpdate.of(posterior)])

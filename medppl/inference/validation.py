@@ -15,7 +15,7 @@ from medppl.inference.med_checks import link_check
 from medppl.inference.med_update import MOST_MARGINS, MEDUpdate
 from medppl.inference.nuts import Draws, Run
 from medppl.inference.report import Check, Report, table_of
-from medppl.inference.target import Target, pooled_statistics
+from medppl.inference.target import SamplingTarget, pooled_statistics
 from medppl.med.posterior import MEDPosterior
 from medppl.med.stream import checked_stream
 from medppl.med.update import precision_root
@@ -55,7 +55,7 @@ def validate(
     draws, warmup, chains : per chain, as for `sample`; 4,000 draws for MED and 1,000 for EP.
     """
     stream = checked_stream(posterior) if isinstance(posterior, list | tuple) else None
-    target = Target.of(stream[-1] if stream else posterior)
+    target = SamplingTarget.of(stream[-1] if stream else posterior)
     first = target.parts[0]
     rng = np.random.default_rng(seed)
     draws = first.default_draws if draws is None else draws
@@ -96,7 +96,7 @@ def validate(
 
 def _stream_report(
     stream: Sequence[MEDPosterior],
-    target: Target,
+    target: SamplingTarget,
     run: Run | None,
     tolerance: float,
     rng: np.random.Generator,
@@ -131,7 +131,9 @@ def _stream_report(
     return Report(table_of(rows, "update"), covered, tuple(hints), idata, {None: kept.marginals})
 
 
-def _in_arviz(target: Target, found: list[Draws], rng: np.random.Generator) -> InferenceData | None:
+def _in_arviz(
+    target: SamplingTarget, found: list[Draws], rng: np.random.Generator
+) -> InferenceData | None:
     """NUTS's own draws. Classes that had different rows' margins sampled share no axis for γ."""
     if not found:
         return None

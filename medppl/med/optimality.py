@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 NEGLIGIBLE = 1e-3  # multipliers that move no score by this share of the margin count as zero
 
 
-class Posterior(Protocol):
+class CheckedPosterior(Protocol):
     """What the conditions read of a linear `MEDPosterior`."""
 
     @property
@@ -41,7 +41,7 @@ class Posterior(Protocol):
 
 
 def residuals(
-    after: Posterior, before: Posterior, X: np.ndarray, M: np.ndarray | None
+    after: CheckedPosterior, before: CheckedPosterior, X: np.ndarray, M: np.ndarray | None
 ) -> dict[str, float]:
     """How far each condition is from holding, for the labelled rows X.
 

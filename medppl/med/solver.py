@@ -29,7 +29,7 @@ MAX_ITER = 500
 WARM_START_ROWS = 20_000
 
 
-class Solution(NamedTuple):
+class MarginSolution(NamedTuple):
     """The minimising w and b, and the multipliers α."""
 
     w: np.ndarray
@@ -101,7 +101,7 @@ def solve_margins(
     margin: MarginPrior,
     max_iter: int = MAX_ITER,
     tolerance: float = TOLERANCE,
-) -> Solution:
+) -> MarginSolution:
     """Solve the problem above for m = `mean`, b₀ = `intercept` and σ = `intercept_sd`."""
     prior_scores = design.X @ mean
     precision = intercept_sd**-2.0
@@ -112,7 +112,7 @@ def solve_margins(
     highest = needed[y < 0].min(initial=np.inf)
     b = intercept if precision else min(max(intercept, lowest), highest)
     if lowest <= b <= highest:
-        return Solution(np.zeros(len(mean)), float(b), np.zeros(len(y)))
+        return MarginSolution(np.zeros(len(mean)), float(b), np.zeros(len(y)))
 
     w = np.zeros(len(mean))
     b = intercept
@@ -158,7 +158,7 @@ def solve_margins(
         )
         if stationary and bias <= tolerance:
             # The step's own α gives w = AᵀYα to rounding, however large the columns.
-            return Solution(w, float(b), linear.clip(0))
+            return MarginSolution(w, float(b), linear.clip(0))
         if stationary or size <= bias:
             loss = _Loss(margin, alpha, loss.penalty * 30)
             alpha, curvature = loss(margins)

@@ -31,7 +31,8 @@ def grid_energy(points: Array, weights: Array, h: Array) -> Array:
 
 @grid_energy.defjvp
 def _grid_energy_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple:
-    (points, weights, h), (d_points, d_weights, d_h) = primals, tangents
+    points, weights, h = primals
+    d_points, d_weights, d_h = tangents
     field, slope, packed = _field(points, weights, h)
     force = 2 * weights * slope / h
     return weights @ field, force @ d_points + 2 * field @ d_weights - (force @ packed) * d_h
@@ -80,12 +81,15 @@ def _field(points: Array, weights: Array, h: Array) -> tuple[Array, Array, Array
         coefficients = pieces.take(cell, axis=0, mode="clip")
         value = rise = jnp.zeros_like(t)
         for k in reversed(range(order)):  # Horner's rule
-            value, rise = value * t + coefficients[:, k], rise * t + value
-        field, slope = jnp.where(core, value, field), jnp.where(core, rise / STEP, slope)
+            rise = rise * t + value
+            value = value * t + coefficients[:, k]
+        field = jnp.where(core, value, field)
+        slope = jnp.where(core, rise / STEP, slope)
         packed = jnp.where(core, packed_start + z, packed)
         return pending & ~core, field, slope, packed, start, packed_start
 
-    zeros, before_all = jnp.zeros_like(points), jnp.array([-jnp.inf, -cells * STEP], points.dtype)
+    zeros = jnp.zeros_like(points)
+    before_all = jnp.array([-jnp.inf, -cells * STEP], points.dtype)
     first = jnp.ones(len(points), dtype=bool), zeros, zeros, zeros, *before_all
     _, field, slope, packed, *_ = jax.lax.while_loop(lambda carry: carry[0].any(), window, first)
     return field, slope, packed
@@ -93,7 +97,8 @@ def _field(points: Array, weights: Array, h: Array) -> tuple[Array, Array, Array
 
 def _spline_pieces(order: int, width: int) -> np.ndarray:
     """Row k: the coefficients of 1, t, t², … in the weight of the k-th node around offset t."""
-    pieces, degree = np.zeros((order, width)), order - 1
+    pieces = np.zeros((order, width))
+    degree = order - 1
     for k in range(order):
         for j in range(order - k):
             power = np.polynomial.polynomial.polypow([degree - k - j, 1], degree)

@@ -82,7 +82,8 @@ def _distance(s: Array, s_weights: Array, r: Array, r_weights: Array, h: Array) 
 def _energy(points: Array, weights: Array, h: Array) -> Array:
     """Σ c_i c_j κ(x_i − x_j)."""
     n, d = points.shape
-    weights, h = weights.astype(points.dtype), jnp.broadcast_to(h, d).astype(points.dtype)
+    weights = weights.astype(points.dtype)
+    h = jnp.broadcast_to(h, d).astype(points.dtype)
     if d == 1 and n > PAIRWISE_POINTS:
         total = grid_energy(points[:, 0], weights, h[0])
     else:
@@ -107,7 +108,8 @@ def _sample(name: str, values: Any, weights: Any) -> tuple[Array, Array]:
 
 
 def _bandwidth(bandwidth: Any, r: Array, weights: Array) -> Array:
-    n_effective, d = 1 / (weights @ weights), r.shape[1]
+    n_effective = 1 / (weights @ weights)
+    d = r.shape[1]
     if bandwidth is None:
         sd = jnp.sqrt(weights @ (r - weights @ r) ** 2)
         bandwidth = sd * (n_effective * (d + 2) / 4) ** (-1 / (d + 4))

@@ -13,7 +13,7 @@ from medppl import checks
 from medppl.estimators.contrasts import event_codes, value_text
 from medppl.estimators.pipelines import last_step
 from medppl.estimators.predictor import Predictor
-from medppl.estimators.risks import POPULATION, Groups, average_risks
+from medppl.estimators.risks import POPULATION, Subgroups, average_risks
 from medppl.estimators.values import Variable
 from medppl.plots.slices import Slices, sample
 from medppl.plots.style import (
@@ -169,7 +169,7 @@ def _curves(
     with suppress(NoUncertaintyError):
         if clf.state_.likelihood.is_likelihood and pooled:
             codes = np.repeat(np.arange(n_values), len(weights))
-            groups = Groups.weighted(codes, np.tile(weights, n_values))
+            groups = Subgroups.weighted(codes, np.tile(weights, n_values))
             band = np.quantile(average_risks(clf, rows, groups, events), tails, axis=2)
         elif clf.state_.likelihood.is_likelihood:
             band = clf._quantiles(rows, tails)[:, :, events]

@@ -9,7 +9,7 @@ import numpy as np
 from scipy import sparse
 
 from medppl.ep.fit import EPFit, Labels, Start
-from medppl.ep.grouped import GroupedRows
+from medppl.ep.grouped import SplitRows
 from medppl.ep.posteriors import Posterior, fit_ep, independent_prior
 from medppl.ep.sweeps import TOLERANCE
 from medppl.features.kernels import Rows
@@ -56,7 +56,7 @@ class LinearEvidence:
 
     @cached_property
     def _rows(self) -> Rows:
-        return self.X if self.groups is None else GroupedRows(self.X, self.groups)
+        return self.X if self.groups is None else SplitRows(self.X, self.groups)
 
     def prior(self, log_scales: np.ndarray) -> Posterior:
         sd = self._sds(log_scales)

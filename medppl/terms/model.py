@@ -18,7 +18,9 @@ from medppl.terms.numbers import Numbers
 from medppl.terms.smooth import Smooth
 from medppl.terms.strays import GAP
 
-FIXED, SHARED = -1, 0  # in `Terms.scale`, beside the numbers of the terms' own scales
+# In `Terms.scale`, beside the numbers of the terms' own scales.
+FIXED = -1
+SHARED = 0
 RESCALED = 2.0  # a column whose scale has changed by this factor needs new coordinates
 
 
@@ -225,7 +227,8 @@ class Terms:
             return self
         if self._layout != new._layout:
             return None
-        old_numbers, new_numbers = self.numbers, new.numbers
+        old_numbers = self.numbers
+        new_numbers = new.numbers
         ratio = (old_numbers.unit + 1e-300) / (new_numbers.unit + 1e-300)
         moved = np.abs(new_numbers.centre - old_numbers.centre) * new_numbers.unit
         if np.any((ratio > RESCALED) | (ratio < 1 / RESCALED) | (moved > RESCALED)):
