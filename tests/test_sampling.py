@@ -165,6 +165,7 @@ def test_arviz_compares_and_checks_models_with_a_likelihood(rng):
     idata = sampled["dose"]
     assert list(idata["observed_data"]["labelled"].values) == list(frame.index[1:])
     assert_array_equal(idata["observed_data"]["y"], y[1:] == "yes")
+    assert idata["posterior_predictive"].attrs["classes"] == ["no", "yes"]
     chances = models["dose"].predict_proba(frame[["dose"]])[1:, 1]
     assert_mean(idata["posterior_predictive"]["y"], chances, limit=5.5)
     az.plot_ppc_pava(idata)

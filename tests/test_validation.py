@@ -1,4 +1,5 @@
 from dataclasses import replace
+from pathlib import Path
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -155,6 +156,12 @@ def test_a_wrong_ep_posterior_fails(rng):
     ]:
         clf._state = replace(state, learners=(replace(state.learners[0], posterior=wrong),))
         assert failures(medppl.validate(clf)) == {check, "gap in interval"}
+
+
+def test_a_smoothed_prior_whose_graph_is_lost_is_sampled_as_it_was_saved():
+    clf = medppl.load(Path(__file__).parent / "saved/v1/BayesianSVC-smoothed-warm-up.medppl")
+    # Its 18 labels skew the posterior, and the hinge's intervals are not corrected for that.
+    assert failures(medppl.validate(clf)) <= {"gap in interval"}
 
 
 def test_a_model_without_labels_has_nothing_to_check(rng):

@@ -186,7 +186,9 @@ def _prior(
     prior = state.prior
     if isinstance(prior, Prior):
         means = np.broadcast_to(prior.means, state.posterior.mean.shape)
-        return means[scores], prior.sd, None
+        # A file may hold a smoothed prior without the rows of its graph.
+        root = prior.joint.root if prior.joint and not prior.graph else None
+        return means[scores], prior.sd, root
     fixed = prior.posterior
     root = None if isinstance(fixed, Diagonal) else fixed.marginal(scores[0]).root
     return fixed.mean[scores], np.sqrt(fixed.variance[scores[0]]), root

@@ -183,6 +183,9 @@ class SamplingTarget:
         for name in ("posterior", "prior"):
             if name in idata.children:
                 idata[name].attrs |= self._references
+        for name in ("observed_data", "posterior_predictive", "prior_predictive"):
+            if name in idata.children and self.classifier:  # what y's codes stand for
+                idata[name].attrs["classes"] = [str(each) for each in self.classifier.classes_]
         return idata
 
     @property
