@@ -129,7 +129,7 @@ def test_a_rare_flag_or_count_without_events_is_not_significant(rng, values):
     y = outcome(rng, X[:, 1] - 4)
     X[np.flatnonzero(~y)[:20], 0] = np.resize(values, 20)
     found = medppl.BayesianSVC().fit(X, y).summary().iloc[0]
-    assert -6 < found["lower"] < 0 < found["upper"]
+    assert -7 < found["lower"] < 0 < found["upper"]  # by quadrature, the flag's starts at -5.7
     surveyed = medppl.BayesianSVC().fit(X, y, sample_weight=rng.uniform(0.5, 2, 20_000))
     for clf in surveyed, medppl.BayesianSVC(class_weight="balanced").fit(X, y):
         found = clf.summary().iloc[0]

@@ -10,7 +10,7 @@ import numpy as np
 from medppl.algebra.gaussian import Gaussian
 from medppl.algebra.linalg import add_diagonal, inverse_root, row_blocks, squared_norms, times_root
 from medppl.algebra.regression import (
-    Factor,
+    Factorisation,
     Factoriser,
     among_columns,
     among_rows,
@@ -110,7 +110,7 @@ class ByClass(Posterior):
 
 
 class Regressions(NamedTuple):
-    """A column of coefficients and a root for each score, as its `Factor` defines them."""
+    """A column of coefficients and a root for each score, as its `Factorisation` defines them."""
 
     coefficients: np.ndarray
     roots: list[np.ndarray]
@@ -172,7 +172,7 @@ def _without_weakest(tau: np.ndarray) -> np.ndarray:
     return np.where(tau > np.max(ordered * is_negligible, axis=0), tau, 0.0)
 
 
-def _scores(factors: Sequence[Factor], natural_mean: np.ndarray) -> np.ndarray:
+def _scores(factors: Sequence[Factorisation], natural_mean: np.ndarray) -> np.ndarray:
     """By one factor for all the columns, or by each for its own."""
     parts = np.hsplit(natural_mean, len(factors))
     return np.hstack([factor.scores(part) for factor, part in zip(factors, parts, strict=True)])
