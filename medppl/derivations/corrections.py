@@ -11,7 +11,7 @@ from medppl.derivations import fitting
 from medppl.derivations.claims import Chain, Mend, Mends, Points
 from medppl.derivations.density import (
     SITE_POINTS,
-    Problem,
+    HeldClaim,
     Verdict,
     as_rows,
     row_of,
@@ -32,7 +32,7 @@ NO_STATE = (
 )
 
 
-def diagnosed(problem: Problem, points: Points, verdict: Verdict) -> Verdict:
+def diagnosed(problem: HeldClaim, points: Points, verdict: Verdict) -> Verdict:
     """The failed verdict with its hints and corrections.
 
     A chain is taken a site at a time from the last, with the earlier ones held. Each wrong site is
@@ -88,7 +88,7 @@ def diagnosed(problem: Problem, points: Points, verdict: Verdict) -> Verdict:
     return Verdict(rows, lines, {n: corrected[n] for n in names if corrected.get(n)}, state)
 
 
-def _bases(problem: Problem, points: Points) -> list[Points]:
+def _bases(problem: HeldClaim, points: Points) -> list[Points]:
     """A few single points of positive density, at which to hold the other sites."""
     finite = np.flatnonzero(np.isfinite(problem.log_p(points.values)))
     states = [row_of(points.values, row) for row in finite[:BASES].tolist()]
@@ -105,7 +105,7 @@ def _bases(problem: Problem, points: Points) -> list[Points]:
 class _Site:
     """One site of a claim, tested at `count` points, with the `mends` of those after it."""
 
-    problem: Problem
+    problem: HeldClaim
     name: str
     mends: Mends
     count: int

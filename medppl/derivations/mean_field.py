@@ -26,7 +26,7 @@ from scipy.linalg import LinAlgWarning
 from medppl.derivations import corrections, fitting
 from medppl.derivations.density import (
     SITE_POINTS,
-    Problem,
+    HeldClaim,
     Verdict,
     odds_error,
     probe_values,
@@ -215,7 +215,9 @@ def _controls(scores: Sites, group: tuple[str, ...]) -> np.ndarray:
     return np.einsum("nia,njb->niajb", first, last).reshape(len(first), -1)
 
 
-def mean_field_test(problem: Problem, factors: Factors) -> tuple[Verdict, dict[str, Effort], float]:
+def mean_field_test(
+    problem: HeldClaim, factors: Factors
+) -> tuple[Verdict, dict[str, Effort], float]:
     """The test of every factor, each site's effort, and the gap that sampling could have hidden."""
     usable = {name: member.usable for name, member in factors.items()}
     average = cache(partial(Average.of, problem.joint, usable, rng=problem.rng))
