@@ -10,6 +10,7 @@ import numpy as np
 from scipy import sparse
 
 BLOCK_ENTRIES = 2**19
+CACHED_ENTRIES = 12_000
 PANEL = 192
 
 
@@ -24,6 +25,12 @@ def row_blocks(n_rows: int, width: int) -> Iterator[slice]:
     """Slices of rows such that a block `width` columns wide stays small."""
     step = max(BLOCK_ENTRIES // max(width, 1), 256)
     return (slice(start, start + step) for start in range(0, max(n_rows, 1), step))
+
+
+def cache_blocks(n_rows: int, width: int) -> Iterator[slice]:
+    """Slices of rows for arithmetic cell by cell, whose temporary arrays then stay in the cache."""
+    step = max(CACHED_ENTRIES // width, 1)
+    return (slice(start, start + step) for start in range(0, n_rows, step))
 
 
 def squared_norms(rows: np.ndarray | sparse.csr_array) -> np.ndarray:

@@ -3,8 +3,9 @@
 from typing import TYPE_CHECKING
 
 import numpy as np
-from scipy.special import expit, log_expit, ndtr, ndtri
+from scipy.special import expit, ndtr, ndtri
 
+from medppl.algebra.linalg import cache_blocks
 from medppl.likelihoods.base import LogOddsLikelihood, MarginLikelihood, ScoreMoments, signs
 
 if TYPE_CHECKING:
@@ -20,7 +21,8 @@ HEIGHTS = SHARES / np.sqrt(2 * np.pi)
 
 class Logistic(LogOddsLikelihood, MarginLikelihood):
     def log_prob(self, scores: np.ndarray, codes: np.ndarray) -> np.ndarray:
-        return log_expit(self.C * signs(codes, 1) * scores)[..., 0]
+        margins = (self.C * signs(codes, 1) * scores)[..., 0]
+        return np.minimum(margins, 0) - np.log1p(np.exp(-np.abs(margins)))  # thrice SciPy's speed
 
     def distribution(self, scores: Array) -> Distribution:
         from numpyro.distributions import BernoulliLogits  # slow to import
@@ -28,17 +30,13 @@ class Logistic(LogOddsLikelihood, MarginLikelihood):
         return BernoulliLogits(self.C * scores[..., 0])
 
     def averaged(self, m: np.ndarray, v: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        offset, scale, z = _mixture(self.C * m.ravel(), self.C**2 * v.ravel())
-        total = SHARES.dot(ndtr(z))
-        density = np.exp(-0.5 * z * z) * scale
-        slope = HEIGHTS.dot(density) / total
-        curvature = np.maximum(HEIGHTS.dot(density * z * scale) / total + slope * slope, 0)
-        slope = np.where(offset < 0, 1 - slope, slope)
-        return (
-            (offset + np.log(total)).reshape(m.shape),
-            (self.C * slope).reshape(m.shape),
-            (self.C**2 * curvature).reshape(m.shape),
-        )
+        means = self.C * m.ravel()
+        variances = self.C**2 * v.ravel()
+        found = np.empty((3, m.size))
+        for block in cache_blocks(m.size, len(SHARES)):
+            found[:, block] = _averaged(means[block], variances[block])
+        log_z, slope, curvature = found.reshape(3, *m.shape)
+        return log_z, self.C * slope, self.C**2 * curvature
 
     def probabilities(self, scores: ScoreMoments) -> np.ndarray:
         mean, variance = self.log_odds(scores)
@@ -53,6 +51,16 @@ class Logistic(LogOddsLikelihood, MarginLikelihood):
 
     def _inverse_link(self, log_odds: np.ndarray) -> np.ndarray:
         return expit(log_odds * [-1, 1])
+
+
+def _averaged(m: np.ndarray, v: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """log Z, (log Z)′ and −(log Z)″, for Z = E σ(f) and f ~ N(m, v)."""
+    offset, scale, z = _mixture(m, v)
+    total = SHARES.dot(ndtr(z))
+    density = np.exp(-0.5 * z * z) * scale
+    slope = HEIGHTS.dot(density) / total
+    curvature = np.maximum(HEIGHTS.dot(density * z * scale) / total + slope * slope, 0)
+    return offset + np.log(total), np.where(offset < 0, 1 - slope, slope), curvature
 
 
 def _mixture(m: np.ndarray, v: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -11,8 +11,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy import sparse
-from scipy.special import logsumexp, roots_hermitenorm, softmax
+from scipy.special import roots_hermitenorm, softmax
 
+from medppl.algebra.linalg import cache_blocks
 from medppl.ep.fit import EPFit
 from medppl.ep.posteriors import Grouped, Posterior
 from medppl.features.kernels import Rows
@@ -40,25 +41,35 @@ class Groups:
     def log_correction(self, fit: EPFit, scale: float) -> float:
         """log E_q[Π ε_i], for EP's `fit` at this `scale`."""
         information = self.members @ (fit.labels.weights * fit.sites.precision[:, 0])
-        return float(logsumexp(self.log_masses(fit, 1 / (scale**-2 + information)), axis=1).sum())
+        log_masses = self.log_masses(fit, 1 / (scale**-2 + information))
+        largest = log_masses.max(axis=1)
+        totals = np.exp(log_masses - largest[:, None]).sum(axis=1)
+        return float(np.sum(largest + np.log(totals)))
 
     def log_masses(self, fit: EPFit, level_variance: np.ndarray) -> np.ndarray:
         """log(q · Π ε_i) at each level's NODES, given its variance with other weights held."""
-        labels = fit.labels
-        precision = fit.sites.precision[:, 0]
-        variance = fit.scores.variance[:, 0] + 1e-300
-        deviations = NODES[:, None] * np.sqrt(variance)
-        scores = fit.scores.mean + deviations[..., None]
-        log_sites = deviations * (fit.gradient[:, 0] - precision / 2 * deviations)
-        log_ratios = labels.likelihood.log_prob(scores, labels.codes) - log_sites
-        ratios = np.exp(log_ratios - log_ratios.max(axis=0))
-        ratios /= MASSES @ ratios
-
         # A score has the correlation r with its level's intercept. EP has matched two moments, so
         # ε − 1 starts at the third Hermite polynomial, of which the intercept sees r³.
+        variance = fit.scores.variance[:, 0] + 1e-300
         seen = np.minimum(level_variance @ self.members / variance, 1) ** 1.5
-        log_seen = labels.weights * np.log(1 - seen + seen * ratios + 1e-300)
-        return self.members @ log_seen.T + np.log(MASSES)
+        log_seen = np.empty((len(seen), len(NODES)))
+        for rows in cache_blocks(len(seen), len(NODES)):
+            log_seen[rows] = np.log(1 - seen[rows] + seen[rows] * _ratios(fit, rows) + 1e-300).T
+        return (self.members * fit.labels.weights) @ log_seen + np.log(MASSES)
+
+
+def _ratios(fit: EPFit, rows: slice) -> np.ndarray:
+    """ε at the NODES of these rows' scores, with the axes (node, row)."""
+    deviations = NODES[:, None] * np.sqrt(fit.scores.variance[rows, 0])
+    scores = fit.scores.mean[rows] + deviations[..., None]
+    log_ratios = fit.labels.likelihood.log_prob(scores, fit.labels.codes[rows])
+    log_ratios -= deviations * (
+        fit.gradient[rows, 0] - fit.sites.precision[rows, 0] / 2 * deviations
+    )
+    log_ratios -= log_ratios.max(axis=0)
+    ratios = np.exp(log_ratios, out=log_ratios)
+    ratios /= MASSES @ ratios
+    return ratios
 
 
 @dataclass(frozen=True, eq=False)
