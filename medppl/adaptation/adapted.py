@@ -128,7 +128,7 @@ class AdaptedClassifier(Predictor, ClassifierMixin, BaseEstimator):
         return tuple(map(self._container, sites))
 
     @property
-    def idata(self) -> InferenceData:
+    def idata(self) -> InferenceData | None:
         """The draws in the heaviest mode. `medppl.sample` mixes the modes."""
         return self.mode_idata[0] if self._sampled else None
 

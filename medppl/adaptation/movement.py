@@ -82,6 +82,7 @@ class ColumnMoments:
             after = score(self._widened(scale, centre * (1 - scale))(rows))
             return np.log((after.var(axis=0).sum() + 1e-9) / (before.var(axis=0).sum() + 1e-9)) / 2
 
+        stretches: np.ndarray | float
         if not moves.any() and not log_ratios.any():
             shifts = np.zeros(before.shape[1])
             stretches = 0.0

@@ -146,7 +146,8 @@ def _log_prior_weights(
     as_drifted = np.where(is_drifted, np.log(p_drifted) - log_drifted, -np.inf)
     log_factors = np.logaddexp(as_undrifted, as_drifted)
     # Labels may bring out a reading that was negligible without them.
-    found = defaultdict(lambda: np.log(p_drifted @ if_drifted) - log_drifted)
+    by_default = np.log(p_drifted @ if_drifted) - log_drifted
+    found: defaultdict[tuple[str, str], float] = defaultdict(lambda: by_default)
     for k in np.argsort(by_scores):  # a reading's heaviest mode speaks for it
         found[others[k].drift, others[k].balance] = log_factors[k]
     log_selected = np.log(p_selected @ if_drifted) if selection.selection.columns else -np.inf

@@ -321,7 +321,8 @@ class Histograms:
         def rescaled(which: np.ndarray) -> np.ndarray:
             return np.array([histograms[j].log_rescaled(weights) - unchanged[j] for j in which])
 
-        worst = [j for j in np.argsort(-gains) if not is_sum[j]][:FEW]
+        order = np.argsort(-gains)
+        worst = order[~is_sum[order]][:FEW]
         few = _log_some(rescaled(worst), 1 / (1 + len(self.all)))
         drift = [few + rescaled(np.flatnonzero(is_sum)).sum(), _log_some(gains, 0.5)]
         return selection.log_evidence + unchanged.sum() + np.array([0, logsumexp(drift, b=0.5)])

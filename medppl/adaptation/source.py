@@ -1,7 +1,6 @@
 """All that adaptation asks of a classifier. Rows are raw, as its schema reads them."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -11,6 +10,10 @@ from medppl.likelihoods.choice import likelihood_for
 from medppl.likelihoods.hinge import Hinge
 from medppl.stream.state import HeldOutRows, State
 from medppl.terms.strays import find_strays
+
+
+class RowMap(Protocol):
+    def __call__(self, rows: Rows) -> Rows: ...
 
 
 class Source(NamedTuple):
@@ -53,7 +56,7 @@ class Source(NamedTuple):
         slopes = self.state.mean_log_odds(weights[:-1]) - at_zero
         return np.vstack([slopes, self.state.mean_log_odds(weights[-1:])])
 
-    def log_odds(self, rows: Rows, rescaled: Callable[[Rows], Rows]) -> tuple[ScoreMoments, Rows]:
+    def log_odds(self, rows: Rows, rescaled: RowMap) -> tuple[ScoreMoments, Rows]:
         """The distribution of the log odds, and φ, once the terms' coordinates are `rescaled`."""
         coordinates = rescaled(self.state.features.terms(rows))
         features, missed = self.state.seen(rows, coordinates)

@@ -36,7 +36,7 @@ def choose_scales(
     `shared` fixes the shared scale.
     """
     is_in_use = (columns != 0).sum(axis=0) > 0  # an unlabelled row's gap costs the labels nothing
-    n_shared = np.count_nonzero(is_in_use & (given.scale[:-1] == SHARED))
+    n_shared = int(np.count_nonzero(is_in_use & (given.scale[:-1] == SHARED)))
     first = _shared_hyperprior(terms, columns, n_shared, labels.weights.sum())
     if shared or not n_shared:
         first = Hyperprior(shared or first.median, log_sd=0)

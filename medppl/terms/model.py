@@ -239,7 +239,7 @@ class Terms:
     @cached_property
     def _layout(self) -> list[tuple[object, ...]]:
         """Each term's kind, columns and levels."""
-        layout = []
+        layout: list[tuple[object, ...]] = []
         for term in self.all:
             levels = [np.ravel(getattr(term, name, [])).tolist() for name in ("level", "levels")]
             layout.append((type(term), term.source.tolist(), levels))

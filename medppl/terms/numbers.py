@@ -81,7 +81,7 @@ class Numbers(MainEffect):
     @cached_property
     def is_bounded(self) -> bool:
         """Whether any column has far cells."""
-        return bool(np.isfinite([self.low, self.high]).any())
+        return bool(np.isfinite(self.low).any() or np.isfinite(self.high).any())
 
     def observed(self, X: np.ndarray) -> np.ndarray:
         cells = self._cells(X)
